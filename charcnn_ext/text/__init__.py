@@ -1,0 +1,24 @@
+"""From files to batches: reading, the vocabulary, spelling and streams."""
+
+from charcnn_ext.text.batching import IGNORE, Streams
+from charcnn_ext.text.corpus import Corpus, load_corpus, number_words
+from charcnn_ext.text.reading import TextOptions, read_lines
+from charcnn_ext.text.spelling import Alphabet
+from charcnn_ext.text.vocabulary import BOS, EOS, EOS_ID, UNK, UNK_ID, Vocabulary
+
+__all__ = [
+    "BOS",
+    "EOS",
+    "EOS_ID",
+    "IGNORE",
+    "UNK",
+    "UNK_ID",
+    "Alphabet",
+    "Corpus",
+    "Streams",
+    "TextOptions",
+    "Vocabulary",
+    "load_corpus",
+    "number_words",
+    "read_lines",
+]

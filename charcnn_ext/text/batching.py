@@ -1,0 +1,57 @@
+"""A text as parallel streams, cut into batches of one shape."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from charcnn_ext.text.vocabulary import EOS_ID, UNK_ID
+
+IGNORE = -100
+
+
+class Streams:
+    """Cuts `ids` into `batch_size` consecutive streams, and those into batches of `steps` tokens.
+
+    Every token is a target exactly once, the first predicted from end-of-sentence; places past a
+    stream's end have the target `IGNORE`. Ids of `num_classes` or more stay as they are in the
+    inputs and are `UNK_ID` in the targets. With `parts` processes, each takes its `part` of the
+    streams.
+    """
+
+    def __init__(
+        self,
+        ids: np.ndarray,
+        num_classes: int,
+        batch_size: int,
+        steps: int,
+        part: int = 0,
+        parts: int = 1,
+    ) -> None:
+        self.ids, self.num_classes = ids, num_classes
+        length = -(-len(ids) // batch_size)
+        self.steps = min(steps, length)
+        self.num_batches = -(-length // self.steps)
+        edges = np.minimum(np.arange(batch_size + 1) * length, len(ids))
+        self._sizes = np.diff(edges)
+        self.width = batch_size // parts
+        own = slice(part * self.width, (part + 1) * self.width)
+        self._ends = edges[1:][own]
+        self._places = edges[:-1][own] + np.arange(-1, self.steps)[:, None]
+
+    def __len__(self) -> int:
+        return self.num_batches
+
+    def __getitem__(self, batch: int) -> tuple[Tensor, Tensor]:
+        """Inputs and targets, each (steps, width) int64."""
+        if not 0 <= batch < self.num_batches:
+            raise IndexError(batch)
+        places = self._places + batch * self.steps
+        window = self.ids.take(places, mode="clip").astype(np.int64)
+        window[places < 0] = EOS_ID
+        targets = np.where(window[1:] < self.num_classes, window[1:], UNK_ID)
+        targets[places[1:] >= self._ends] = IGNORE
+        return torch.from_numpy(window[:-1]), torch.from_numpy(targets)
+
+    def tokens_before(self, batch: int) -> int:
+        """The number of targets in the batches before this one, over all parts."""
+        return int(np.minimum(self._sizes, batch * self.steps).sum())
