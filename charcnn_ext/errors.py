@@ -1,6 +1,7 @@
 """The error that users see, and optional dependencies."""
 
 import importlib
+import math
 from types import ModuleType
 
 
@@ -16,3 +17,13 @@ def require(module: str, extra: str) -> ModuleType:
         raise CharCNNError(
             f'this needs the {error.name} package: pip install "charcnn_ext[{extra}]"'
         ) from error
+
+
+def check_range(options: object, names: str, low: float, below: float = math.inf) -> None:
+    """Refuse, by its flag, any of the named attributes outside [low, below). None passes."""
+    for name in names.split():
+        value = getattr(options, name)
+        if value is not None and not low <= value < below:
+            limit = f" and below {below}" if below < math.inf else ""
+            flag = "--" + name.replace("_", "-")
+            raise CharCNNError(f"{flag} must be at least {low}{limit}, got {value}")

@@ -1,8 +1,6 @@
 """A text as parallel streams, cut into batches of one shape."""
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from charcnn_ext.text.vocabulary import EOS_ID, UNK_ID
 
@@ -41,7 +39,7 @@ class Streams:
     def __len__(self) -> int:
         return self.num_batches
 
-    def __getitem__(self, batch: int) -> tuple[Tensor, Tensor]:
+    def __getitem__(self, batch: int) -> tuple[np.ndarray, np.ndarray]:
         """Inputs and targets, each (steps, width) int64."""
         if not 0 <= batch < self.num_batches:
             raise IndexError(batch)
@@ -50,7 +48,7 @@ class Streams:
         window[places < 0] = EOS_ID
         targets = np.where(window[1:] < self.num_classes, window[1:], UNK_ID)
         targets[places[1:] >= self._ends] = IGNORE
-        return torch.from_numpy(window[:-1]), torch.from_numpy(targets)
+        return window[:-1], targets
 
     def tokens_before(self, batch: int) -> int:
         """The number of targets in the batches before this one, over all parts."""

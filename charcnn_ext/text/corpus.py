@@ -24,7 +24,7 @@ PTB_SHA256 = {
 FILE_NAMES = ("{}.txt", "ptb.{}.txt", "wiki.{}.tokens", "wiki.{}.raw", "{}")
 HELD_OUT_SHARE, HELD_OUT_MAX_TOKENS = 0.05, 250_000
 _BLOCK = 1 << 20  # tokens or characters handled at once, which bounds the temporaries
-_SPACE = re.compile(r"\s")
+_WORD_END = re.compile(r"(?<=\S)(?<!s>)\s")  # not after </s>, which a piece's end would drop
 
 
 @dataclass(frozen=True)
@@ -132,12 +132,9 @@ def _blocks(ids: np.ndarray) -> Iterator[np.ndarray]:
 def _pieces(line: str) -> Iterator[str]:
     """Cut an enormous line at white space, so that its words are never all strings at once."""
     start = 0
-    while space := _SPACE.search(line, start + _BLOCK):
-        cut = space.end()
-        if line.endswith(EOS, 0, space.start()):  # only a line's last piece may end in the mark
-            cut = space.start() - len(EOS)
-        yield line[start:cut]
-        start = cut
+    while cut := _WORD_END.search(line, start + _BLOCK):
+        yield line[start : cut.start()]
+        start = cut.start()
     yield line[start:]
 
 

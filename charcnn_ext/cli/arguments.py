@@ -1,0 +1,51 @@
+"""Flags from type annotations, and errors as one line."""
+
+import contextlib
+import io
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import tyro
+
+from charcnn_ext.errors import CharCNNError
+
+T = TypeVar("T")
+
+
+def parse(target: Callable[..., T], argv: Sequence[str], prog: str, **options: Any) -> T:
+    """Build a dataclass, or call a function, from `argv`; nested fields become plain flags.
+
+    The parser's complaints are caught on standard error, so `target` should only build a value.
+    """
+    complaint = io.StringIO()
+    try:
+        with contextlib.redirect_stderr(complaint):
+            config = (tyro.conf.OmitArgPrefixes,)
+            return tyro.cli(target, args=argv, prog=prog, config=config, **options)
+    except SystemExit as stop:
+        if not stop.code:  # --help
+            raise
+        # The parser draws a titled box, whose first section says what is wrong.
+        body = re.sub(r"\x1b\[[\d;]*m", "", complaint.getvalue()).partition("\n")[2]
+        cause = re.split(r"──|-----|Got errors", body)[0]
+        cause = re.sub(r"(?m)^[│|╰]|[│|]$", "", cause)
+        raise CharCNNError(f"{' '.join(cause.split()).rstrip('.')}; see {prog} --help") from None
+
+
+@contextlib.contextmanager
+def one_line_errors() -> Iterator[None]:
+    """Turn what the user can fix into one line on standard error and a non-zero exit."""
+    try:
+        yield
+    except BrokenPipeError:
+        # The reader has gone, as after `| head`; keep the final flush from failing too.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        raise SystemExit(141) from None
+    except (CharCNNError, OSError) as error:
+        print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        raise SystemExit(1) from None
+    except KeyboardInterrupt:
+        raise SystemExit(130) from None

@@ -1,0 +1,1 @@
+"""Language models and their saved format. Only the neural modules import torch."""

@@ -1,0 +1,97 @@
+"""A neural language model: an encoder, a context network and an output layer."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from charcnn_ext.models.config import Dropouts, ModelConfig
+from charcnn_ext.models.context import State, build_context
+from charcnn_ext.models.encoder import Encoder
+from charcnn_ext.models.lexicon import Lexicon
+from charcnn_ext.nn import FullSoftmax, HierarchicalSoftmax
+from charcnn_ext.text import UNK
+
+GATE_BIAS = -2.0
+
+
+class LanguageModel(nn.Module):
+    """Predicts each next word of parallel streams.
+
+    `clusters` gives each word's cluster for the hierarchical softmax. With `sparse`, the tables
+    that have a row for each word get gradients only for the rows that a batch touched.
+    """
+
+    start: Tensor
+
+    def __init__(
+        self,
+        config: ModelConfig,
+        lexicon: Lexicon,
+        dropouts: Dropouts | None = None,
+        clusters: Tensor | None = None,
+        sparse: bool = False,
+    ) -> None:
+        super().__init__()
+        self.config, self.lexicon, self.dropouts = config, lexicon, dropouts or Dropouts(0.0)
+        self.encoder = Encoder(config, lexicon, sparse)
+        self.context, state_shape = build_context(config, self.dropouts)
+        sizes = config.hidden_size, len(lexicon.vocabulary)
+        self.output: FullSoftmax | HierarchicalSoftmax
+        if config.softmax == "hierarchical":
+            self.output = HierarchicalSoftmax(
+                *sizes, num_clusters=config.num_clusters, clusters=clusters, sparse=sparse
+            )
+        else:
+            self.output = FullSoftmax(*sizes)
+        # A model trained on a running stream hardly ever sees a zero state, so a text begins from
+        # this one: the mean state at the ends of the validation sentences.
+        self.register_buffer("start", torch.zeros(state_shape))
+
+    @torch.no_grad()
+    def initialize(self, scale: float) -> None:
+        """Draw every parameter from U[-scale, scale], with the highway's gates nearly shut."""
+        for parameter in self.parameters():
+            parameter.uniform_(-scale, scale)
+        for module in self.modules():
+            if isinstance(module, nn.Embedding) and module.padding_idx is not None:
+                module.weight[module.padding_idx] = 0
+        for layer in self.encoder.highway.layers:
+            layer.bias[self.config.vector_size :] += GATE_BIAS
+
+    def input_features(self, words: Sequence[str]) -> Tensor:
+        """The encoder's features of words in running text, where a rare one may be `<unk>`."""
+        if not self.config.spell_rare:
+            known = self.lexicon.vocabulary.index
+            words = [word if word in known else UNK for word in words]
+        return self.encoder.features(words)
+
+    def start_state(self, batch_size: int) -> State:
+        """The state from which to read end-of-sentence and then a new text."""
+        return tuple(part[:, None].repeat(1, batch_size, 1) for part in self.start)
+
+    def zero_state(self, batch_size: int) -> State:
+        return tuple(part.zero_() for part in self.start_state(batch_size))
+
+    def hidden(self, features: Tensor, index: Tensor, state: State) -> tuple[Tensor, State]:
+        """The softmax's input (steps, batch, hidden) after each token `features[index]`."""
+        rates = self.dropouts
+        vectors = self.encoder(features)
+        vectors = self._drop(vectors, rates.input_dropout)
+        vectors = self._drop(vectors, rates.word_dropout, shared_dim=1)
+        output, state = self.context(vectors, state, index)
+        return self._drop(output, rates.dropout, 0 if rates.variational else None), tuple(state)
+
+    def forward(
+        self, features: Tensor, index: Tensor, targets: Tensor, state: State
+    ) -> tuple[Tensor, State]:
+        """The training loss, summed over the steps and averaged over the batch, and the state."""
+        hidden, state = self.hidden(features, index, state)
+        loss = self.output.nll(hidden.flatten(0, 1), targets.flatten(), scale=1 / index.shape[1])
+        return loss, state
+
+    def _drop(self, x: Tensor, rate: float, shared_dim: int | None = None) -> Tensor:
+        if not (self.training and rate):
+            return x
+        shape = [1 if dim == shared_dim else size for dim, size in enumerate(x.shape)]
+        return x * torch.rand(shape, device=x.device).ge_(rate).div_(1 - rate)
