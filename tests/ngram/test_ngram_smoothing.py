@@ -8,6 +8,7 @@ import pytest
 
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.models.ngram import NgramConfig, NgramModel, estimate
+from charcnn_ext.models.ngram.smoothing import _distinct
 from charcnn_ext.text import EOS_ID, TextOptions, load_corpus
 
 METHODS = ["kneser-ney", "katz", "add-delta"]
@@ -99,6 +100,14 @@ def test_kneser_ney_matches_kenlm_on_czech():
         pytest.skip("needs the corpora under CHARCNN_TEST_DATA")
     corpus = load_corpus(folder, TextOptions())
     assert perplexities(corpus, 4) == pytest.approx([372.42, 327.30], abs=0.01)
+
+
+@pytest.mark.parametrize("bits", [3, 54, 55, 63])
+def test_counting_holds_whether_or_not_positions_fit_beside_the_codes(bits):
+    rng = np.random.default_rng(bits)
+    codes = rng.choice(rng.integers(1 << bits, size=300), 1000)
+    values, inverse, counts = np.unique(codes, return_inverse=True, return_counts=True)
+    np.testing.assert_equal(_distinct(codes), (values, counts, inverse))
 
 
 def test_arrays_round_trip_and_are_checked():

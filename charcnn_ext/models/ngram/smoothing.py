@@ -13,6 +13,7 @@ from charcnn_ext.errors import CharCNNError
 from charcnn_ext.models.ngram.model import WORD_BITS, NgramModel, Table, pack
 
 MAX_ORDER = 32
+MAX_TOKENS = 2**31 - 1  # rows are int32
 KATZ_RELIABLE_ABOVE = 5
 
 
@@ -62,8 +63,8 @@ def estimate(
 ) -> NgramModel:
     """Estimate a model from word ids in which every sentence ends in `eos`."""
     config = config or NgramConfig()
-    if not len(tokens):
-        raise CharCNNError("an n-gram model needs at least one sentence of training text")
+    if not 0 < len(tokens) <= MAX_TOKENS:
+        raise CharCNNError(f"an n-gram model takes 1 to {MAX_TOKENS:,} tokens, got {len(tokens):,}")
     levels = _count(tokens, vocab_size, eos, config.order)
     if config.smoothing == "add-delta":
         estimates = _add_delta(levels, config.delta)
@@ -83,12 +84,11 @@ def _count(tokens: np.ndarray, vocab_size: int, eos: int, order: int) -> list[Co
     count = np.bincount(tokens, minlength=vocab_size)
     levels = [Counts(words, count, np.zeros_like(words), np.zeros(vocab_size, bool), 1)]
     # For each position that ends an n-gram of the current order: its context and its suffix.
-    context, suffix = np.concatenate(([eos], tokens[:-1])), tokens
+    context, suffix = np.concatenate(([eos], tokens[:-1]), dtype=np.int32), tokens
     opens_sentence = words == eos
     for _ in range(1, order):
-        keys, rows, count = np.unique(
-            pack(context, tokens), return_inverse=True, return_counts=True
-        )
+        codes, count, rows = _distinct(context.astype(np.int64) * vocab_size + tokens)
+        keys = pack(*np.divmod(codes, vocab_size))
         suffix_of_row = np.empty(len(keys), np.int32)
         suffix_of_row[rows] = suffix
         opens_sentence = opens_sentence[keys >> WORD_BITS]
@@ -97,6 +97,28 @@ def _count(tokens: np.ndarray, vocab_size: int, eos: int, order: int) -> list[Co
         goes_on = tokens[:-1] != eos
         context, suffix, tokens = rows[:-1][goes_on], rows[1:][goes_on], tokens[1:][goes_on]
     return levels
+
+
+def _distinct(codes: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """np.unique's values, counts and inverse, faster and in less memory. Overwrites `codes`."""
+    position_bits = len(codes).bit_length()
+    if int(codes.max(initial=0)).bit_length() + position_bits <= 64:
+        # Each position rides in its code's spare bits, because sort is far faster than argsort.
+        tagged = codes.view(np.uint64)
+        tagged <<= position_bits
+        tagged |= np.arange(len(codes), dtype=np.uint32)
+        tagged.sort()
+        positions = codes & ((1 << position_bits) - 1)
+        tagged >>= position_bits
+    else:
+        positions = codes.argsort()
+        codes = codes[positions]
+    is_first = np.ones(len(codes), bool)
+    np.not_equal(codes[1:], codes[:-1], out=is_first[1:])
+    firsts = np.flatnonzero(is_first)
+    inverse = np.empty(len(codes), np.int32)
+    inverse[positions] = is_first.cumsum(dtype=np.int32) - 1
+    return codes[firsts], np.diff(firsts, append=len(codes)), inverse
 
 
 def _count_of_counts(count: np.ndarray, largest: int) -> np.ndarray:
