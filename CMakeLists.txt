@@ -1,0 +1,75 @@
+# Each backend is a module of its own, <CHARCNN_OUTPUT>/<backend>/kernels.*.so, and the package
+# picks one at run time. setup.py drives this file.
+cmake_minimum_required(VERSION 3.24)
+project(charcnn LANGUAGES CXX)
+
+set(CHARCNN_OUTPUT "${PROJECT_SOURCE_DIR}/charcnn_ext/_native" CACHE PATH "Where the modules go")
+option(CHARCNN_OPENMP "Thread the CPU kernels" ON)
+option(CHARCNN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
+
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+include(CheckCXXCompilerFlag)
+include_directories(csrc)
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-unknown-pragmas;-Wno-psabi>")
+
+if(CHARCNN_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_link_options(${sanitizers})
+endif()
+
+# torch's wheels load libgomp on Linux, and only that runtime can share their thread pool. A second
+# one would compete for the cores, or abort, so other compilers build without threads.
+if(CHARCNN_OPENMP AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  find_package(OpenMP COMPONENTS CXX)
+endif()
+
+function(add_backend name)
+  Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
+  set_target_properties(${name} PROPERTIES
+    OUTPUT_NAME kernels LIBRARY_OUTPUT_DIRECTORY "${CHARCNN_OUTPUT}/${name}")
+endfunction()
+
+function(add_bindings name)
+  add_library(${name} OBJECT csrc/bindings.cpp)
+  target_link_libraries(${name} PRIVATE pybind11::headers Python::Module)
+  target_compile_options(${name} PRIVATE -O1)
+endfunction()
+
+add_bindings(cpu_bindings)
+
+function(add_cpu_backend name)
+  add_backend(${name} $<TARGET_OBJECTS:cpu_bindings>
+    csrc/cpu/char_conv.cpp
+    csrc/cpu/cluster_softmax.cpp
+    csrc/cpu/full_softmax.cpp
+    csrc/cpu/gemm.cpp
+    csrc/cpu/highway.cpp
+    csrc/cpu/linear.cpp
+    csrc/cpu/lstm.cpp
+    csrc/cpu/machine.cpp
+    csrc/cpu/rows.cpp
+    csrc/cpu/sgd.cpp)
+  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
+endfunction()
+
+add_cpu_backend(baseline)
+check_cxx_compiler_flag(-mavx2 HAS_AVX2)
+if(HAS_AVX2 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_cpu_backend(avx2 -mavx2 -mfma)
+  # Only intrinsics emit the bf16 instructions, and those run behind a check of the processor.
+  check_cxx_compiler_flag(-mavx512bf16 HAS_BF16)
+  add_cpu_backend(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+    $<$<BOOL:${HAS_BF16}>:-mavx512bf16>)
+endif()

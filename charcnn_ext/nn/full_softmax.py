@@ -1,0 +1,39 @@
+import torch
+from torch import Tensor
+
+from charcnn_ext.nn.output_layer import OutputLayer, draw
+from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
+from charcnn_ext.ops.linear import linear
+
+
+class FullSoftmax(OutputLayer):
+    """A linear map and a softmax over all the classes, called like HierarchicalSoftmax.
+
+    On the CPU, `nll`, and `target_log_prob` without gradients, never hold tokens x classes.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        ignore_index: int = -100,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, num_classes, ignore_index, device, dtype)
+        self.reset_parameters()
+
+    def nll(self, hidden: Tensor, target: Tensor, scale: float = 1.0) -> Tensor:
+        rows, targets, ignored = self._checked(hidden, target)
+        targets = targets.masked_fill(ignored, -1)
+        return full_softmax_nll(rows, self.weight, self.bias, targets, scale)
+
+    def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
+        return full_softmax(rows, self.weight, self.bias, targets.masked_fill(ignored, -1))
+
+    def _log_prob(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias).log_softmax(1)
+
+    def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
+        return torch.cat([draw(self._log_prob(chunk), generator) for chunk in self._chunks(rows)])

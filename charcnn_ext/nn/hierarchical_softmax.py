@@ -1,0 +1,149 @@
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from charcnn_ext.nn.output_layer import OutputLayer, draw
+from charcnn_ext.ops.checks import check_integers, check_range
+from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax, logits_by_cluster
+from charcnn_ext.ops.full_softmax import full_softmax_reference
+from charcnn_ext.ops.linear import linear
+
+
+class HierarchicalSoftmax(OutputLayer):
+    """A softmax in two levels: P(word) = P(its cluster) * P(word | its cluster).
+
+    Called like nn.AdaptiveLogSoftmaxWithLoss: `module(hidden, target)` gives (output, loss).
+    `weight` and `bias` hold the words sorted by cluster, and by id within one; `clusters`, each
+    word's cluster, is saved with them.
+
+    Args:
+        num_clusters: ceil(sqrt(num_classes)) unless given. The clusters are of equal size and
+            random, unless `counts` or `clusters` is given.
+        counts: each word's frequency. Words of like frequency then share a cluster, so a batch
+            touches fewer clusters.
+        clusters: each word's cluster; sizes may differ.
+        sparse: as in nn.Embedding, the gradients of `weight` and `bias` hold only the rows that
+            the batch touched.
+    """
+
+    clusters: Tensor  # word -> cluster
+    word_rows: Tensor  # word -> row of the weight
+    offsets: Tensor  # cluster -> its first row
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        *,
+        num_clusters: int | None = None,
+        ignore_index: int = -100,
+        counts: Sequence[float] | Tensor | None = None,
+        clusters: Sequence[int] | Tensor | None = None,
+        sparse: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, num_classes, ignore_index, device, dtype)
+        self.sparse = sparse
+        with torch.device("cpu"):
+            self._assignment = _assign(num_classes, num_clusters, counts, clusters)
+        self.num_clusters = int(self._assignment.max()) + 1
+        self.cluster_weight = nn.Parameter(self.weight.new_empty(self.num_clusters, in_features))
+        self.cluster_bias = nn.Parameter(self.weight.new_empty(self.num_clusters))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self._index_clusters()
+
+    def _index_clusters(self) -> None:
+        sizes = self._assignment.bincount()
+        self.largest_cluster = int(sizes.max())
+        device = self.weight.device
+        self.register_buffer("clusters", self._assignment.to(device, copy=True))
+        word_rows = self._assignment.argsort(stable=True).argsort()
+        self.register_buffer("word_rows", word_rows.to(device), persistent=False)
+        offsets = nn.functional.pad(sizes.cumsum(0), (1, 0))
+        self.register_buffer("offsets", offsets.to(device), persistent=False)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        saved = state_dict.get(prefix + "clusters")
+        if saved is not None and not saved.is_meta:
+            assignment = _per_word(saved, "clusters", self.num_classes)
+            check_integers(assignment, "clusters")
+            check_range(assignment, "cluster", self.num_clusters)
+            if (used := len(assignment.unique())) != self.num_clusters:
+                raise ValueError(f"clusters: expected {self.num_clusters} in use, received {used}")
+            self._assignment = assignment.to(torch.int64, copy=True)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._index_clusters()
+
+    def _second_level(self) -> Clusters:
+        return Clusters(self.weight, self.bias, self.offsets, self.largest_cluster)
+
+    def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
+        cluster_ids = self.clusters.index_select(0, targets).masked_fill(ignored, -1)
+        word_rows = self.word_rows.index_select(0, targets).masked_fill(ignored, -1)
+        first = full_softmax_reference(rows, self.cluster_weight, self.cluster_bias, cluster_ids)
+        return first + cluster_softmax(rows, self._second_level(), word_rows, self.sparse)
+
+    def _log_prob(self, rows: Tensor) -> Tensor:
+        dtype = torch.promote_types(self.weight.dtype, torch.float32)
+        first = linear(rows, self.cluster_weight, self.cluster_bias).log_softmax(1, dtype=dtype)
+        logits = linear(rows, self.weight, self.bias).to(dtype)
+        logits = logits.gather(1, self.word_rows.expand_as(logits))
+        clusters = self.clusters.expand_as(logits)
+        peaks = torch.full_like(first, -torch.inf)
+        peaks = peaks.scatter_reduce(1, clusters, logits.detach(), "amax")
+        logits = logits - peaks.gather(1, clusters)
+        sums = torch.zeros_like(first).scatter_add(1, clusters, logits.exp())
+        return logits + (first - sums.log()).gather(1, clusters)
+
+    def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
+        cluster_ids = draw(linear(rows, self.cluster_weight, self.cluster_bias), generator)
+        word_rows = torch.empty_like(cluster_ids)
+        for tokens, first_row, logits in logits_by_cluster(rows, self._second_level(), cluster_ids):
+            word_rows[tokens] = first_row + draw(logits, generator)
+        words = torch.arange(self.num_classes, device=rows.device)
+        return torch.empty_like(words).scatter_(0, self.word_rows, words)[word_rows]
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, num_clusters={self.num_clusters}, sparse={self.sparse}"
+
+
+def _per_word(values: Any, name: str, num_classes: int) -> Tensor:
+    tensor = torch.as_tensor(values, device="cpu")
+    if tensor.shape != (num_classes,):
+        raise ValueError(f"{name}: expected shape ({num_classes},), received {tuple(tensor.shape)}")
+    return tensor
+
+
+def _assign(num_classes: int, num_clusters: int | None, counts: Any, clusters: Any) -> Tensor:
+    """Each word's cluster, numbered from 0 with none empty."""
+    if clusters is not None:
+        if counts is not None:
+            raise ValueError("expected counts or clusters, received both")
+        given = _per_word(clusters, "clusters", num_classes)
+        check_integers(given, "clusters")
+        if given.min() < 0:
+            raise ValueError(f"clusters: expected at least 0, received {int(given.min())}")
+        labels, assignment = given.unique(return_inverse=True)
+        if num_clusters not in (None, len(labels)):
+            raise ValueError(f"clusters: expected {num_clusters} in use, received {len(labels)}")
+        return assignment
+
+    if num_clusters is None:
+        num_clusters = math.isqrt(num_classes - 1) + 1
+    if not 1 <= num_clusters <= num_classes:
+        raise ValueError(f"num_clusters: expected 1 to {num_classes}, received {num_clusters}")
+    if counts is None:
+        ranks = torch.randperm(num_classes)
+    else:
+        frequencies = _per_word(counts, "counts", num_classes).double()
+        if not frequencies.min() >= 0:
+            raise ValueError(f"counts: expected at least 0, received {float(frequencies.min())}")
+        ranks = frequencies.argsort(descending=True, stable=True).argsort()
+    return ranks * num_clusters // num_classes

@@ -1,0 +1,122 @@
+"""What the two softmaxes have in common."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from charcnn_ext.ops.checks import check_at_least, check_features, check_integers, check_range
+from charcnn_ext.ops.linear import as_rows
+
+_LOG_PROBS_AT_ONCE = 1 << 24
+
+
+class SoftmaxOutput(NamedTuple):
+    output: Tensor  # each target's log-probability; 0 where ignored
+    loss: Tensor  # their negated mean over the targets that are not ignored
+
+
+class TopK(NamedTuple):
+    values: Tensor  # log-probabilities, highest first
+    indices: Tensor
+
+
+class OutputLayer(nn.Module, ABC):
+    """A distribution over `num_classes` for each of the hidden states (..., in_features)."""
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        ignore_index: int,
+        device: torch.device | str | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__()
+        check_at_least(1, in_features=in_features, num_classes=num_classes)
+        self.in_features = in_features
+        self.num_classes = num_classes
+        self.ignore_index = ignore_index
+        self.weight = nn.Parameter(
+            torch.empty(num_classes, in_features, device=device, dtype=dtype)
+        )
+        self.bias = nn.Parameter(torch.empty(num_classes, device=device, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        bound = self.in_features**-0.5
+        for parameter in self.parameters():
+            nn.init.uniform_(parameter, -bound, bound)
+
+    def forward(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput:
+        output = self.target_log_prob(hidden, target)
+        return SoftmaxOutput(output, -output.sum() / (target.long() != self.ignore_index).sum())
+
+    def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The log-probability of each target (...), and 0 at `ignore_index`."""
+        return self._target_log_prob(*self._checked(hidden, target)).view(target.shape)
+
+    def nll(self, hidden: Tensor, target: Tensor, scale: float = 1.0) -> Tensor:
+        """`scale` times the summed negative log-likelihood: the fastest loss to train on."""
+        return self.target_log_prob(hidden, target).sum() * -scale
+
+    def log_prob(self, hidden: Tensor) -> Tensor:
+        """The log-probability of every class: (..., num_classes)."""
+        return self._log_prob(self._rows(hidden)).view(*hidden.shape[:-1], self.num_classes)
+
+    def topk(self, hidden: Tensor, k: int) -> TopK:
+        """The k most probable classes, exactly: (..., k) each."""
+        if not 1 <= k <= self.num_classes:
+            raise ValueError(f"k: expected 1 to {self.num_classes}, received {k}")
+        parts = [self._log_prob(rows).topk(k) for rows in self._chunks(hidden)]
+        values, indices = (torch.cat(part) for part in zip(*parts, strict=True))
+        return TopK(values.view(*hidden.shape[:-1], k), indices.view(*hidden.shape[:-1], k))
+
+    @torch.no_grad()
+    def predict(self, hidden: Tensor) -> Tensor:
+        """The most probable class: (...)."""
+        return self.topk(hidden, 1).indices.squeeze(-1)
+
+    @torch.no_grad()
+    def sample(self, hidden: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """One class drawn from each distribution: (...)."""
+        return self._sample(self._rows(hidden), generator).view(hidden.shape[:-1])
+
+    @abstractmethod
+    def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _log_prob(self, rows: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor: ...
+
+    def _rows(self, hidden: Tensor) -> Tensor:
+        check_features(hidden, "hidden", self.in_features, self.weight)
+        return as_rows(hidden)
+
+    def _chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
+        """The rows, few enough at a time that their whole distributions fit in memory."""
+        return self._rows(hidden).split(max(1, _LOG_PROBS_AT_ONCE // self.num_classes))
+
+    def _checked(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Hidden rows, flat targets with 0 for the ignored ones, and which those are."""
+        rows = self._rows(hidden)
+        check_integers(target, "target")
+        if target.shape != hidden.shape[:-1]:
+            raise ValueError(
+                f"target: expected shape {tuple(hidden.shape[:-1])}, received {tuple(target.shape)}"
+            )
+        targets = target.reshape(-1).long()
+        ignored = targets == self.ignore_index
+        targets = targets.masked_fill(ignored, 0)
+        check_range(targets, "target", self.num_classes)
+        return rows, targets, ignored
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.num_classes}"
+
+
+def draw(logits: Tensor, generator: torch.Generator | None) -> Tensor:
+    """One column for each row of logits."""
+    return torch.multinomial(logits.float().softmax(1), 1, generator=generator).squeeze(1)

@@ -1,0 +1,171 @@
+"""Character embedding, convolutions, max over positions and activation: see csrc/char_conv.h."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from charcnn_ext.ops import dispatch
+from charcnn_ext.ops.activation import activate
+from charcnn_ext.ops.checks import check_range
+from charcnn_ext.ops.dispatch import Launch, widen
+
+
+class ConvOptions(NamedTuple):
+    activation: str | None = "tanh"
+    conv_padding: int = 0
+    padding_idx: int | None = 0
+    mask_padding: bool = False
+
+
+def char_conv(
+    ids: Tensor,
+    embedding: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    options: ConvOptions,
+    dropout: float = 0.0,
+) -> Tensor:
+    """int64 ids (words, length) -> (words, features). Each weight is (count, char_dim, width)."""
+    # Dropout gives each occurrence of a character its own vector, so no table can stand for them.
+    if dropout > 0 or not dispatch.uses_kernels(embedding, cuda=True):
+        return char_conv_reference(ids, embedding, weights, biases, options, dropout)
+    output, _ = _forward(
+        ids,
+        widen(embedding),
+        [widen(weight) for weight in weights],
+        [widen(bias) for bias in biases],
+        options.activation or "none",
+        options.conv_padding,
+        -1 if options.padding_idx is None else options.padding_idx,
+        options.mask_padding,
+    )
+    return dispatch.narrow(output, embedding.dtype)
+
+
+def char_conv_reference(
+    ids: Tensor,
+    embedding: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    options: ConvOptions,
+    dropout: float = 0.0,
+) -> Tensor:
+    activation, edge, padding_idx, mask_padding = options
+    check_range(ids, "character id", embedding.shape[0])
+    widest = max([weight.shape[2] for weight in weights])
+    missing = torch.sym_max(widest - 2 * edge - ids.shape[1], 0)
+    if padding_idx is not None:
+        ids, missing = F.pad(ids, (0, missing), value=padding_idx), 0
+    x = F.embedding(ids, embedding, padding_idx)
+    if dropout > 0:
+        x = F.dropout(x, dropout)
+    blocked = None
+    if mask_padding and padding_idx is not None:
+        real = ids != padding_idx
+        x = x.masked_fill(~real.unsqueeze(2), 0)
+        blocked = _blocked_positions(real, edge)
+    x = F.pad(x.transpose(1, 2), (edge, edge + missing))
+
+    pooled = []
+    for weight, bias in zip(weights, biases, strict=True):
+        windows = F.conv1d(x, weight, bias)
+        if blocked is None:
+            pooled.append(activate(windows.max(2).values, activation))
+        else:
+            excluded = F.max_pool1d(blocked, weight.shape[2], stride=1) > 0
+            best = windows.masked_fill(excluded, -torch.inf).max(2).values
+            pooled.append(activate(best, activation).masked_fill(excluded.all(2), 0))
+    return torch.cat(pooled, 1)
+
+
+def _blocked_positions(real: Tensor, edge: int) -> Tensor:
+    """(words, 1, length + 2 * edge): 1 at padding inside a word, and beyond `edge` from its ends."""
+    seen = real.cumsum(1)
+    inside = (seen > 0) & ((seen < real.sum(1, keepdim=True)) | real)
+    near = F.max_pool1d(F.pad(inside.float().unsqueeze(1), (2 * edge, 2 * edge)), 2 * edge + 1, 1)
+    return 1 - near + F.pad((inside & ~real).float().unsqueeze(1), (edge, edge))
+
+
+def _fields(ids: Tensor, embedding: Tensor, weights: list[Tensor], *rest: Any) -> tuple:
+    return (ids.contiguous(), embedding.contiguous(), [w.contiguous() for w in weights], *rest)
+
+
+def _run_forward(
+    launch: Launch,
+    ids: Tensor,
+    embedding: Tensor,
+    weights: list[Tensor],
+    biases: list[Tensor],
+    *options: Any,
+) -> tuple[Tensor, Tensor]:
+    output = embedding.new_empty(ids.shape[0], sum(weight.shape[0] for weight in weights))
+    winners = torch.empty_like(output, dtype=torch.int16)
+    conv = _fields(ids, embedding, weights, *options, output, winners)
+    launch("char_conv_forward", ids.device, (conv, [bias.contiguous() for bias in biases]))
+    return output, winners
+
+
+def _run_backward(
+    launch: Launch,
+    grad: Tensor,
+    wanted: list[bool],
+    output: Tensor,
+    winners: Tensor,
+    ids: Tensor,
+    embedding: Tensor,
+    weights: list[Tensor],
+    *options: Any,
+) -> list[Tensor]:
+    """The wanted ones among the gradients of the embedding, the weights and the biases."""
+    shapes = [embedding.shape, *(w.shape for w in weights), *(w.shape[:1] for w in weights)]
+    grads = [grad.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=True)]
+    conv = _fields(ids, embedding, weights, *options, output.contiguous(), winners.contiguous())
+    first_bias = 1 + len(weights)
+    arguments = (conv, grad.contiguous(), grads[0], grads[1:first_bias], grads[first_bias:])
+    launch("char_conv_backward", ids.device, arguments)
+    return [gradient for gradient in grads if gradient is not None]
+
+
+class CharConvFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, ids: Tensor, options: tuple, embedding: Tensor, *filters: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        weights, biases = filters[: len(filters) // 2], filters[len(filters) // 2 :]
+        results = dispatch.below_autograd(_forward, ids, embedding, weights, biases, *options)
+        ctx.save_for_backward(*results, ids, embedding, *weights)
+        ctx.options = options
+        ctx.set_materialize_grads(False)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+        dispatch.refuse_second_derivative()
+        wanted = ctx.needs_input_grad
+        if grad is None:
+            return (None,) * len(wanted)
+        output, winners, ids, embedding, *weights = ctx.saved_tensors
+        grads = iter(
+            _backward(grad, wanted[2:], output, winners, ids, embedding, weights, *ctx.options)
+        )
+        return tuple(next(grads) if want else None for want in wanted)
+
+
+_OPTIONS = "str activation, int conv_padding, int padding_idx, bool mask_padding"
+_forward = dispatch.define(
+    f"char_conv(Tensor ids, Tensor embedding, Tensor[] weights, Tensor[] biases, {_OPTIONS})"
+    " -> (Tensor, Tensor)",
+    _run_forward,
+    lambda ids, embedding, weights, biases, *options: CharConvFunction.apply(
+        ids, options, embedding, *weights, *biases
+    ),
+    cuda=True,
+)
+_backward = dispatch.define(
+    "char_conv_backward(Tensor grad, bool[] wanted, Tensor output, Tensor winners, Tensor ids,"
+    f" Tensor embedding, Tensor[] weights, {_OPTIONS}) -> Tensor[]",
+    _run_backward,
+    cuda=True,
+)

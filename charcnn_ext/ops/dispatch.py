@@ -1,0 +1,105 @@
+"""Registers ops with torch, and decides between an op's kernels and its reference."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from charcnn_ext.ops import native
+
+Launch = Callable[..., Any]
+
+_library = torch.library.Library("charcnn", "DEF")
+
+
+def _launch_nothing(*arguments: Any) -> None:
+    pass
+
+
+def define(
+    schema: str,
+    implementation: Callable[..., Any],
+    autograd: Callable[..., Any] | None = None,
+    *,
+    cuda: bool = False,
+    fake: Callable[..., Any] | None = None,
+) -> Any:
+    """Register torch.ops.charcnn.<name>.
+
+    `implementation(launch, *arguments)` allocates the results and launches kernels. With a launch
+    that does nothing it also tells the compiler the results' shapes, unless `fake` must.
+    """
+    name = _library.define(schema)
+    for key in ("CPU", "CUDA") if cuda else ("CPU",):
+        _library.impl(name, partial(implementation, native.launch), key)
+    fake = fake or partial(implementation, _launch_nothing)
+    torch.library.register_fake(f"charcnn::{name}", fake, lib=_library)
+    if autograd is not None:
+        _library.impl(name, autograd, "Autograd")
+    return getattr(torch.ops.charcnn, name).default
+
+
+def below_autograd(op: Any, *arguments: Any) -> Any:
+    """Call an op from inside its own autograd Function."""
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+def refuse_second_derivative() -> None:
+    # once_differentiable is not enough: when the incoming gradient is a constant, it lets a
+    # gradient penalty pass silently as a constant too.
+    if torch.is_grad_enabled():
+        raise RuntimeError(
+            "the fused kernels have no second derivative (create_graph=True): "
+            "run the forward pass under charcnn_ext.ops.reference_backend()"
+        )
+
+
+class _Choice(threading.local):
+    reference = False
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def reference_backend(enabled: bool = True) -> Iterator[None]:
+    """Run every op of this thread in plain PyTorch."""
+    before, _choice.reference = _choice.reference, enabled
+    try:
+        yield
+    finally:
+        _choice.reference = before
+
+
+def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
+    """Whether an op should run its kernels on this tensor; `cuda` says that it has CUDA ones.
+
+    Exported and traced programs get the reference, so that they run without this package.
+    """
+    if _choice.reference or torch.compiler.is_exporting() or torch.jit.is_tracing():
+        return False
+    return tensor.is_cpu
+
+
+def wants_bf16() -> bool:
+    """Whether the caller has asked for bfloat16 products on the CPU."""
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def needs_grad(tensor: Tensor) -> bool:
+    return tensor.requires_grad and torch.is_grad_enabled()
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The CPU kernels hold half-precision data as float32."""
+    return tensor.float() if tensor.is_cpu and tensor.dtype.itemsize < 4 else tensor
+
+
+def narrow(result: Tensor, dtype: torch.dtype) -> Tensor:
+    """Undo `widen`."""
+    return result if result.dtype == dtype else result.to(dtype)

@@ -1,0 +1,81 @@
+"""Linear maps on our own matrix product: see csrc/linear.h."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from charcnn_ext.ops import dispatch
+from charcnn_ext.ops.dispatch import Launch, widen
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """F.linear, which is also the reference."""
+    if not dispatch.uses_kernels(weight):
+        return F.linear(x, weight, bias)
+    rows = x if x.dim() == 2 else as_rows(x)
+    bias = None if bias is None else widen(bias)
+    output = _linear(widen(rows), widen(weight), bias, dispatch.wants_bf16())
+    if x.dim() != 2:
+        output = output.view(*x.shape[:-1], weight.shape[0])
+    return dispatch.narrow(output, weight.dtype)
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """(..., n) -> (rows, n), also when there are no elements."""
+    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+
+
+def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
+    """A contiguous tensor, and whether the matrix is its transpose."""
+    if not matrix.is_contiguous() and matrix.t().is_contiguous():
+        return matrix.t(), True
+    return matrix.contiguous(), False
+
+
+def _run_matmul(
+    launch: Launch, left: Tensor, right: Tensor, bias: Tensor | None, bf16: bool
+) -> Tensor:
+    output = left.new_empty(left.shape[0], right.shape[1])
+    bias = None if bias is None else bias.contiguous()
+    launch("matmul", left.device, (*_stored(left), *_stored(right), bias, output), bf16)
+    return output
+
+
+def _run_linear(
+    launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool
+) -> Tensor:
+    return _run_matmul(launch, x, weight.t(), bias, bf16)
+
+
+class LinearFunction(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
+        ctx.bf16 = bf16
+        return dispatch.below_autograd(_linear, x, weight, bias, bf16)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        dispatch.refuse_second_derivative()
+        x, weight = ctx.saved_tensors
+        wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
+        grad = grad.contiguous()
+        return (
+            matmul(grad, weight, None, ctx.bf16) if wants_x else None,
+            matmul(grad.t(), x, None, ctx.bf16) if wants_weight else None,
+            grad.sum(0) if wants_bias else None,
+            None,
+        )
+
+
+_linear = dispatch.define(
+    "linear(Tensor x, Tensor weight, Tensor? bias, bool bf16) -> Tensor",
+    _run_linear,
+    LinearFunction.apply,
+)
+# For backward passes: it has no gradient of its own.
+matmul = dispatch.define(
+    "matmul(Tensor left, Tensor right, Tensor? bias, bool bf16) -> Tensor", _run_matmul
+)

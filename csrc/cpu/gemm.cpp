@@ -1,0 +1,337 @@
+#include "cpu/gemm.h"
+
+#include <array>
+
+namespace charcnn {
+namespace {
+
+// A tile of sums fills the registers, less one row of the right factor and one broadcast.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kVectorRegisters == 32 ? 4 : 2;
+// The packed right factor is a run of panels, each (words, kPanel).
+template <class T>
+constexpr Index kPanel = kTileVectors * kLanes<T>;
+
+constexpr Index kBlockWords = 384;    // depth of one pass over the output
+constexpr Index kBlockColumns = 768;  // at most; a packed block takes half of L2
+constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
+constexpr Index kDotRows = 16;  // up to here, packing the right factor costs more than it saves
+
+template <class T>
+struct Exact {
+  static constexpr Index kPack = 1;
+
+  static Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
+  static Vec<T> load_along(const T* from, Index depth) { return load(from, depth); }
+  static Vec<T> load_across(const T* from, Index, Index lines, Index) { return load(from, lines); }
+};
+
+#ifdef __AVX512BF16__
+struct Rounded {
+  using V = Vec<float>;
+  static constexpr Index kPack = 2;
+
+  static V multiply_add(V sum, V a, V b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
+
+  static V load_along(const float* from, Index depth) {
+    return V(
+        _mm512_cvtne2ps_pbh(depth > 16 ? load(from + 16, depth - 16) : V{}, load(from, depth)));
+  }
+
+  static V load_across(const float* from, Index stride, Index lines, Index depth) {
+    const V even = load(from, lines), odd = depth > 1 ? load(from + stride, lines) : V{};
+    return V(_mm512_cvtne2ps_pbh(zip<1, float>(even, odd), zip<0, float>(even, odd)));
+  }
+};
+#else
+using Rounded = Exact<float>;
+#endif
+
+template <class T, class Body>
+void with_precision([[maybe_unused]] bool bf16, Body body) {
+  if constexpr (std::is_same_v<T, float>) {
+    if (bf16) return body(Rounded{});
+  }
+  body(Exact<T>{});
+}
+
+// Copies a factor as words, a square of vectors at a time, to address(line, word). The stored
+// vectors run along the depth or across it, and are padded with zeros.
+template <class T, class Precision, bool StoreAlongDepth, class Address>
+void repack(Factor<T> factor, Index lines, Index depth, Address address) {
+  constexpr Index lanes = kLanes<T>, pack = Precision::kPack;
+  const Index words = ceil_div(depth, pack);
+  const auto read = [&](auto along, Index line, Index word) {
+    const T* from = along ? factor.data + line * factor.stride + word * pack
+                          : factor.data + word * pack * factor.stride + line;
+    return along ? Precision::load_along(from, depth - word * pack)
+                 : Precision::load_across(from, factor.stride, lines - line, depth - word * pack);
+  };
+
+  if (factor.depth_contiguous == StoreAlongDepth) {
+    for (Index outer = 0; outer < (StoreAlongDepth ? lines : words); ++outer) {
+      for (Index inner = 0; inner < (StoreAlongDepth ? words : lines); inner += lanes) {
+        const Index line = StoreAlongDepth ? outer : inner, word = StoreAlongDepth ? inner : outer;
+        store(address(line, word), read(std::bool_constant<StoreAlongDepth>{}, line, word));
+      }
+    }
+    return;
+  }
+
+  const Index outers = StoreAlongDepth ? words : lines, inners = StoreAlongDepth ? lines : words;
+  for (Index outer = 0; outer < outers; outer += lanes) {
+    for (Index inner = 0; inner < inners; inner += lanes) {
+      Vec<T> square[lanes];
+#pragma GCC unroll 16
+      for (Index i = 0; i < lanes; ++i) {
+        square[i] = outer + i >= outers ? Vec<T>{}
+                    : StoreAlongDepth   ? read(std::false_type{}, inner, outer + i)
+                                        : read(std::true_type{}, outer + i, inner);
+      }
+      transpose<T>(square);
+#pragma GCC unroll 16
+      for (Index i = 0; i < lanes; ++i) {
+        if (inner + i >= inners) break;
+        store(StoreAlongDepth ? address(inner + i, outer) : address(outer, inner + i), square[i]);
+      }
+    }
+  }
+}
+
+template <class T>
+struct Tile {
+  Output<T> output;
+  const T* left;
+  Index left_stride;
+  const T* panel;
+  Index words;
+  Index last_lanes;  // columns in the last vector
+  const char* next;  // memory to fetch meanwhile, a cache line for each word
+};
+
+template <class T, class Precision, int Rows, int Vectors>
+void micro_kernel(const Tile<T>& tile) {
+  constexpr Index lanes = kLanes<T>;
+  const Output<T> output = tile.output;
+  Vec<T> sums[Rows][Vectors];
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int row = i / Vectors, v = i % Vectors;
+    sums[row][v] = Vec<T>{};
+    __builtin_prefetch(output.data + row * output.stride + v * lanes, 1);
+  }
+
+  const T *left = tile.left, *panel = tile.panel;
+  const char* next = tile.next;
+  const Index left_stride = tile.left_stride;
+  for (Index word = tile.words; word > 0; --word, ++left, panel += kPanel<T>, next += 64) {
+    __builtin_prefetch(next, 0, 2);
+    Vec<T> right[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) right[v] = load(panel + v * lanes);
+#pragma GCC unroll 6
+    for (int row = 0; row < Rows; ++row) {
+      // Broadcast as an integer: a pair of bfloat16 must not be treated as a number.
+      IntLike<T> bits;
+      std::memcpy(&bits, left + row * left_stride, sizeof bits);
+      const auto broadcast = Vec<T>(splat(bits));
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) {
+        sums[row][v] = Precision::multiply_add(sums[row][v], broadcast, right[v]);
+      }
+    }
+  }
+
+  const Index last_lanes = tile.last_lanes;
+#pragma GCC unroll 24
+  for (int i = 0; i < Rows * Vectors; ++i) {
+    const int row = i / Vectors, v = i % Vectors;
+    const Index count = v == Vectors - 1 ? last_lanes : lanes;
+    Vec<T> sum = sums[row][v];
+    if (output.start) sum += load(output.start + row * output.start_stride + v * lanes, count);
+    store(output.data + row * output.stride + v * lanes, sum, count);
+  }
+}
+
+template <class T, class Precision, std::size_t... I>
+constexpr auto micro_kernels(std::index_sequence<I...>) {
+  return std::array{micro_kernel<T, Precision, I / kTileVectors + 1, I % kTileVectors + 1>...};
+}
+
+// With few rows, reading the right factor is the whole cost, so it is read once, where it lies.
+template <class T, int Rows>
+void dot_products(Output<T> output, Factor<T> left, Factor<T> right, Index columns, Index depth) {
+  constexpr int kColumns = kTileVectors;
+  Vec<T> sums[Rows][kColumns] = {};
+  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+    for (int column = 0; column < kColumns; ++column) {
+      const T* line = right.data + std::min<Index>(column, columns - 1) * right.stride + k;
+      __builtin_prefetch(line + kColumns * right.stride);
+      const Vec<T> values = load(line, count);
+#pragma GCC unroll 4
+      for (int row = 0; row < Rows; ++row) {
+        sums[row][column] += values * load(left.data + row * left.stride + k, count);
+      }
+    }
+  };
+  Index k = 0;
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) add(k, kLanes<T>);
+  if (k < depth) add(k, depth - k);
+
+#pragma GCC unroll 16
+  for (int i = 0; i < Rows * kColumns; ++i) {
+    const int row = i / kColumns, column = i % kColumns;
+    if (column >= columns) continue;
+    const Output<T> at = output.from(row, column);
+    *at.data = sum_lanes<T>(sums[row][column]) + (at.start ? *at.start : 0);
+  }
+}
+
+template <class T>
+void multiply_few_rows(Output<T> output, Factor<T> left, Factor<T> right, Extents extents) {
+  static constexpr std::array kernels{dot_products<T, 1>, dot_products<T, 2>, dot_products<T, 3>,
+                                      dot_products<T, 4>};
+  for (Index column = 0; column < extents.columns; column += kTileVectors) {
+    for (Index row = 0; row < extents.rows; row += 4) {
+      kernels[std::min<Index>(extents.rows - row, 4) - 1](output.from(row, column),
+                                                          left.from(row, 0), right.from(column, 0),
+                                                          extents.columns - column, extents.depth);
+    }
+  }
+}
+
+// A thread keeps its two packing buffers (1.3 MB in all) from one call to the next.
+template <class T>
+T* left_buffer() {
+  thread_local const Scratch<T> buffer(kStripRows * (kBlockWords + kLanes<T>));
+  return buffer.part();
+}
+
+template <class T>
+T* right_buffer() {
+  thread_local const Scratch<T> buffer(kBlockWords * kBlockColumns);
+  return buffer.part();
+}
+
+// The size of the equal pieces, each a multiple of `unit`, that cover `count` within `limit`.
+Index piece_size(Index count, Index limit, Index unit) {
+  return std::max(unit,
+                  round_up(ceil_div(count, std::max<Index>(1, ceil_div(count, limit))), unit));
+}
+
+}  // namespace
+
+Block share_grid(const Team& team, Index rows, Index columns, Index unit) {
+  Index best_parts = 1, best_cost = INT64_MAX;
+  for (Index row_parts = 1; row_parts <= team.size; ++row_parts) {
+    const Index height = ceil_div(rows, row_parts);
+    const Index width = ceil_div(ceil_div(columns, unit), team.size / row_parts) * unit;
+    // Fetching and packing a line costs about as much as 24 rows of products with it.
+    const Index cost = height * width + 24 * (height + width);
+    if (cost < best_cost) best_parts = row_parts, best_cost = cost;
+  }
+  const Index column_parts = team.size / best_parts;
+  return {split(rows, team.thread / column_parts, best_parts),
+          split(columns, team.thread % column_parts, column_parts, unit)};
+}
+
+template <class T>
+Index Gemm<T>::packed_size(Index columns, Index depth) const {
+  return round_up(columns, kPanel<T>) * words(depth);
+}
+
+template <class T>
+void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns,
+                   Index depth) const {
+  const Index panel_words = words(depth);
+  with_precision<T>(bf16_, [&](auto precision) {
+    repack<T, decltype(precision), false>(right, columns, depth, [=](Index line, Index word) {
+      const std::size_t column = first_column + line;
+      return packed + (column / kPanel<T> * panel_words + word) * kPanel<T> + column % kPanel<T>;
+    });
+  });
+}
+
+// At most kBlockWords deep. The tiles of a strip pass over one panel after another; if the panels
+// are `streamed` from beyond L2, those tiles share the fetching of the next panel.
+template <class T>
+void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
+                             Extents extents, bool streamed) const {
+  const Index block_words = words(extents.depth);
+  with_precision<T>(bf16_, [&](auto precision) {
+    using Precision = decltype(precision);
+    static constexpr auto kernels =
+        micro_kernels<T, Precision>(std::make_index_sequence<kTileRows * kTileVectors>{});
+
+    for (Index first_row = 0; first_row < extents.rows; first_row += kStripRows) {
+      const Index rows = std::min(kStripRows, extents.rows - first_row);
+      Factor<T> strip = left.from(first_row, 0);
+      if (Precision::kPack > 1 || !strip.depth_contiguous) {
+        T* buffer = left_buffer<T>();
+        constexpr Index stride = kBlockWords + kLanes<T>;
+        repack<T, Precision, true>(strip, rows, extents.depth, [=](Index line, Index word) {
+          return buffer + line * stride + word;
+        });
+        strip = along_depth(buffer, stride);
+      }
+
+      const Index tiles = ceil_div(rows, kTileRows), short_rows = rows / tiles;
+      for (Index column = 0; column < extents.columns; column += kPanel<T>) {
+        const Index width = std::min(kPanel<T>, extents.columns - column);
+        const Index vectors = ceil_div(width, kLanes<T>);
+        const T* panel = panels + column * panel_words;
+        const char* next = reinterpret_cast<const char*>(panel);
+        if (streamed) next += kPanel<T> * panel_words * sizeof(T);
+        for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+          const Index height = short_rows + (tile < rows - short_rows * tiles);
+          kernels[(height - 1) * kTileVectors + vectors - 1](
+              {output.from(first_row + row, column), strip.data + row * strip.stride, strip.stride,
+               panel, block_words, width - (vectors - 1) * kLanes<T>,
+               next + tile % (kPanel<T> * sizeof(T) / 64 + 1) * block_words * 64});
+          row += height;
+        }
+      }
+    }
+  });
+}
+
+template <class T>
+void Gemm<T>::multiply_packed(Output<T> output, Factor<T> left, const T* packed,
+                              Extents extents) const {
+  const Index pack = bf16_ ? 2 : 1;
+  const Index step = piece_size(extents.depth, kBlockWords * pack, pack);
+  for (Index k = 0; k == 0 || k < extents.depth; k += step) {
+    multiply_block(output.accumulating(k > 0), left.from(0, k), packed + k / pack * kPanel<T>,
+                   words(extents.depth),
+                   {extents.rows, extents.columns, std::min(step, extents.depth - k)}, true);
+  }
+}
+
+template <class T>
+void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extents extents) const {
+  if (extents.rows == 0 || extents.columns == 0) return;
+  if (extents.rows <= kDotRows && left.depth_contiguous && right.depth_contiguous) {
+    return multiply_few_rows(output, left, right, extents);
+  }
+  const Index per_word = bf16_ ? 2 : 1;
+  const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);
+  const Index fitting = l2_cache_bytes() / 2 / sizeof(T) / words(step) / kPanel<T> * kPanel<T>;
+  const Index width =
+      piece_size(extents.columns, std::clamp(fitting, kPanel<T>, kBlockColumns), kPanel<T>);
+  T* packed = right_buffer<T>();
+  for (Index column = 0; column < extents.columns; column += width) {
+    const Index columns = std::min(width, extents.columns - column);
+    for (Index k = 0; k == 0 || k < extents.depth; k += step) {
+      const Index depth = std::min(step, extents.depth - k);
+      pack(packed, 0, right.from(column, k), columns, depth);
+      multiply_block(output.from(0, column).accumulating(k > 0), left.from(0, k), packed,
+                     words(depth), {extents.rows, columns, depth}, false);
+    }
+  }
+}
+
+template class Gemm<float>;
+template class Gemm<double>;
+
+}  // namespace charcnn

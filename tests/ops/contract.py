@@ -1,0 +1,79 @@
+"""The contract that every op is tested against: its plain-PyTorch reference in float64."""
+
+import torch
+
+from charcnn_ext.ops import reference_backend
+
+
+def strided(x):
+    """The same values, not contiguous."""
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def results(function, inputs, dtype):
+    """The outputs, then each input's gradient under fixed random output gradients."""
+    leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    outputs = function(*leaves)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    generator = torch.Generator().manual_seed(1)
+    weights = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
+    grads = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
+    return [x.detach().to_dense() for x in (*outputs, *grads)]
+
+
+def error(value, exact):
+    return float((value.double() - exact).abs().max()) if exact.numel() else 0.0
+
+
+def assert_matches_reference(function, inputs):
+    """float64 agrees to rounding; float32 errs by a small multiple of what plain torch does."""
+    inputs = [x.float() for x in inputs]
+    with reference_backend():
+        exact = results(function, inputs, torch.float64)
+        plain = results(function, inputs, torch.float32)
+    torch.testing.assert_close(
+        results(function, inputs, torch.float64), exact, rtol=1e-10, atol=1e-10
+    )
+    ours = results(function, inputs, torch.float32)
+    for value, theirs, truth in zip(ours, plain, exact, strict=True):
+        assert value.shape == truth.shape
+        assert value.dtype == torch.float32
+        size = max(1.0, error(torch.zeros_like(truth), truth))
+        assert error(value, truth) <= 4 * error(theirs, truth) + 2e-6 * size
+
+
+def assert_bf16_is_close(function, inputs):
+    """Under autocast each result is within bfloat16's rounding, relative to its norm."""
+    with reference_backend():
+        exact = results(function, inputs, torch.float64)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = results(function, inputs, torch.float32)
+    for value, truth in zip(ours, exact, strict=True):
+        assert (value - truth).norm() <= 2**-7 * truth.norm()
+
+
+def assert_threads_agree(function, inputs, set_threads):
+    """Any thread count gives the same values, and each gives the same bits every time."""
+    set_threads(1)
+    serial = results(function, inputs, torch.float64)
+    for threads in (2, 3, 16):
+        set_threads(threads)
+        torch.testing.assert_close(
+            results(function, inputs, torch.float64), serial, rtol=1e-10, atol=1e-10
+        )
+        first, second = (results(function, inputs, torch.float32) for _ in range(2))
+        assert all(map(torch.equal, first, second))
+
+
+def assert_gradcheck(function, inputs):
+    assert torch.autograd.gradcheck(function, [x.double().requires_grad_() for x in inputs])
+
+
+def assert_nan_like_reference(function, inputs):
+    with reference_backend():
+        expected = results(function, inputs, torch.float32)[0]
+    assert expected.isnan().any()
+    assert not expected.isnan().all()
+    torch.testing.assert_close(
+        results(function, inputs, torch.float32)[0], expected, equal_nan=True
+    )

@@ -1,0 +1,70 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from contract import (
+    assert_bf16_is_close,
+    assert_gradcheck,
+    assert_matches_reference,
+    assert_threads_agree,
+    strided,
+)
+
+from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
+
+pytestmark = pytest.mark.usefixtures("cpu_path")
+
+
+def tensors(tokens, dim, words):
+    return [torch.randn(tokens, dim), torch.randn(words, dim) / dim**0.5, torch.randn(words)]
+
+
+def case(tokens, dim, words, layout=lambda x: x):
+    targets = torch.randint(-1, words, (tokens,))
+    return (
+        lambda *xs: full_softmax_nll(*map(layout, xs), layout(targets), 0.25),
+        tensors(tokens, dim, words),
+    )
+
+
+@pytest.mark.parametrize(
+    "shape", [(0, 3, 5), (1, 1, 1), (5, 4, 2), (20, 17, 7), (33, 20, 257), (750, 9, 1001)]
+)
+def test_values_and_gradients(shape):
+    assert_matches_reference(*case(*shape, strided))
+
+
+def test_bf16():
+    assert_bf16_is_close(*case(401, 35, 601))
+
+
+def test_gradcheck():
+    assert_gradcheck(*case(5, 3, 6))
+
+
+def test_threads(set_threads):
+    assert_threads_agree(*case(400, 20, 700), set_threads)
+
+
+def test_log_probs_with_extreme_logits():
+    hidden, weight, bias = tensors(6, 5, 900)
+    hidden[0] *= 1000
+    hidden[1, 2] = torch.nan
+    bias[200:] = -torch.inf
+    targets = torch.tensor([3, 4, -1, 199, 500, 0])
+    logits = F.linear(hidden, weight, bias)
+    expected = -F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
+    actual = full_softmax(hidden, weight, bias, targets)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("frozen", range(3))
+def test_repeated_backward_and_frozen_inputs(frozen):
+    function, inputs = case(4, 3, 5)
+    leaves = [x.requires_grad_() for i, x in enumerate(inputs) if i != frozen]
+    loss = function(*inputs)
+    once = [grad.clone() for grad in torch.autograd.grad(loss, leaves, retain_graph=True)]
+    for _ in range(3):
+        loss.backward(retain_graph=True)
+    torch.testing.assert_close([x.grad for x in leaves], [3 * grad for grad in once])
+    everything = torch.autograd.grad(function(*(x.requires_grad_() for x in inputs)), leaves)
+    torch.testing.assert_close(once, list(everything))

@@ -1,0 +1,121 @@
+import pytest
+import torch
+
+from charcnn_ext import HierarchicalSoftmax
+from charcnn_ext.nn import FullSoftmax
+from charcnn_ext.ops import reference_backend
+
+LAYERS = {
+    "full": lambda words, **kw: FullSoftmax(6, words, **kw),
+    "random": lambda words, **kw: HierarchicalSoftmax(6, words, **kw),
+    "counts": lambda words, **kw: HierarchicalSoftmax(6, words, counts=torch.rand(words), **kw),
+    "uneven": lambda words, **kw: HierarchicalSoftmax(
+        6, words, clusters=torch.randint(40, (words,)) ** 2 // 200, **kw
+    ),
+}
+each_layer = pytest.mark.parametrize("make", LAYERS.values(), ids=LAYERS)
+
+
+@each_layer
+@pytest.mark.parametrize("words", [1, 2, 7, 300])
+def test_every_method_describes_one_distribution(make, words):
+    layer, hidden = make(words).double(), 3 * torch.randn(4, 5, 6).double()
+    target = torch.randint(words, (4, 5))
+    log_probs = layer.log_prob(hidden)
+    torch.testing.assert_close(log_probs.exp().sum(-1), torch.ones(4, 5).double())
+    expected = log_probs.gather(-1, target.unsqueeze(-1)).squeeze(-1)
+    output, loss = layer(hidden, target)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(loss, -expected.mean())
+    with torch.no_grad():
+        torch.testing.assert_close(layer.target_log_prob(hidden, target), expected)
+    parameters = list(layer.parameters())
+    torch.testing.assert_close(
+        torch.autograd.grad(layer.nll(hidden, target, 0.1), parameters),
+        torch.autograd.grad(-0.1 * expected.sum(), parameters),
+    )
+    k = min(words, 3)
+    torch.testing.assert_close(tuple(layer.topk(hidden, k)), tuple(log_probs.topk(k)))
+    assert torch.equal(layer.predict(hidden), log_probs.argmax(-1))
+
+
+@each_layer
+def test_samples_follow_the_distribution(make):
+    layer, hidden = make(11), 2 * torch.randn(1, 6)
+    draws = [
+        layer.sample(hidden.expand(40000, 6), torch.Generator().manual_seed(1)) for _ in range(2)
+    ]
+    assert torch.equal(*draws)
+    frequencies = draws[0].bincount(minlength=11) / 40000
+    torch.testing.assert_close(frequencies, layer.log_prob(hidden)[0].exp(), atol=0.01, rtol=0)
+
+
+@each_layer
+@pytest.mark.parametrize("ignore_index", [-100, 3])
+def test_ignored_targets(make, ignore_index):
+    layer, hidden = make(9, ignore_index=ignore_index), torch.randn(3, 6, requires_grad=True)
+    target = torch.tensor([1, ignore_index, 8])
+    output, loss = layer(hidden, target)
+    assert output[1] == 0
+    torch.testing.assert_close(loss, layer(hidden[::2], target[::2]).loss)
+    (loss + layer.nll(hidden, target)).backward()
+    assert hidden.grad.any(1).tolist() == [True, False, True]
+
+
+@each_layer
+def test_empty_batch(make):
+    layer, hidden = make(9), torch.randn(0, 6)
+    assert layer(hidden, torch.zeros(0, dtype=torch.int64)).output.shape == (0,)
+    assert layer.log_prob(hidden).shape == (0, 9)
+    assert layer.predict(hidden).shape == layer.sample(hidden).shape == (0,)
+
+
+@each_layer
+@pytest.mark.parametrize(
+    ("target", "error", "message"),
+    [
+        ([0, 9], IndexError, "expected 0 to 8, received 9"),
+        ([0, -1], IndexError, "expected 0 to 8, received -1"),
+        ([0.0, 1.0], TypeError, "expected an integer dtype"),
+        ([0], ValueError, r"expected shape \(2,\), received \(1,\)"),
+    ],
+)
+def test_bad_targets(make, target, error, message):
+    with pytest.raises(error, match=message):
+        make(9)(torch.randn(2, 6), torch.tensor(target))
+
+
+def test_default_clusters_are_the_papers():
+    sizes = HierarchicalSoftmax(4, 1000).clusters.bincount()
+    assert len(sizes) == 32
+    assert set(sizes.tolist()) == {31, 32}
+
+
+def test_counts_group_words_of_like_frequency():
+    layer = HierarchicalSoftmax(4, 6, counts=[1, 90, 5, 80, 0, 7], num_clusters=3)
+    assert layer.clusters.tolist() == [2, 0, 1, 0, 2, 1]
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_sparse_gradient_holds_the_touched_clusters(reference):
+    layer = HierarchicalSoftmax(6, 9, clusters=[0, 1, 2] * 3, sparse=True)
+    with reference_backend(reference):
+        layer(torch.randn(3, 6), torch.tensor([0, 5, 3])).loss.backward()
+    for parameter in (layer.weight, layer.bias):
+        assert parameter.grad.coalesce().indices().tolist() == [[0, 1, 2, 6, 7, 8]]
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_clusters_travel_with_the_state_dict(device):
+    source = HierarchicalSoftmax(6, 9, clusters=[2, 0, 0, 1, 0, 0, 0, 2, 0])
+    copy = HierarchicalSoftmax(6, 9, device=device)
+    copy.load_state_dict(source.state_dict(), assign=device == "meta")
+    hidden, target = torch.randn(9, 6), torch.arange(9)
+    assert torch.equal(copy(hidden, target).output, source(hidden, target).output)
+
+
+@pytest.mark.parametrize("clusters", [[0] * 9, [0, 1, 3] * 3, [0, 1, -1] * 3, [0, 1, 2]])
+def test_damaged_clusters_do_not_load(clusters):
+    layer = HierarchicalSoftmax(6, 9)
+    with pytest.raises((ValueError, IndexError), match="expected"):
+        layer.load_state_dict(layer.state_dict() | {"clusters": torch.tensor(clusters)})
