@@ -11,9 +11,8 @@ class Streams:
     """Cuts `ids` into `batch_size` consecutive streams, and those into batches of `steps` tokens.
 
     Every token is a target exactly once, the first predicted from end-of-sentence; places past a
-    stream's end have the target `IGNORE`. Ids of `num_classes` or more stay as they are in the
-    inputs and are `UNK_ID` in the targets. With `parts` processes, each takes its `part` of the
-    streams.
+    stream's end have the target `IGNORE`. Ids of `num_classes` or more become `UNK_ID`, but with
+    `spell_rare` only in the targets. With `parts` processes, each takes its `part` of the streams.
     """
 
     def __init__(
@@ -22,10 +21,11 @@ class Streams:
         num_classes: int,
         batch_size: int,
         steps: int,
+        spell_rare: bool = False,
         part: int = 0,
         parts: int = 1,
     ) -> None:
-        self.ids, self.num_classes = ids, num_classes
+        self.ids, self.num_classes, self.spell_rare = ids, num_classes, spell_rare
         length = -(-len(ids) // batch_size)
         self.steps = min(steps, length)
         self.num_batches = -(-length // self.steps)
@@ -46,9 +46,9 @@ class Streams:
         places = self._places + batch * self.steps
         window = self.ids.take(places, mode="clip").astype(np.int64)
         window[places < 0] = EOS_ID
-        targets = np.where(window[1:] < self.num_classes, window[1:], UNK_ID)
-        targets[places[1:] >= self._ends] = IGNORE
-        return window[:-1], targets
+        known = np.where(window < self.num_classes, window, UNK_ID)
+        targets = np.where(places[1:] < self._ends, known[1:], IGNORE)
+        return (window if self.spell_rare else known)[:-1], targets
 
     def tokens_before(self, batch: int) -> int:
         """The number of targets in the batches before this one, over all parts."""

@@ -1,0 +1,58 @@
+"""One optimisation step. Nothing in it waits for the device."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from charcnn_ext.models.neural import LanguageModel
+from charcnn_ext.ops import unique_rows
+from charcnn_ext.text import Streams
+from charcnn_ext.training.optimizers import Optimizer
+
+
+def place_batch(
+    batch: tuple[np.ndarray, np.ndarray], features: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The distinct words' rows of `features`, each token's index into those, and the targets."""
+    inputs, targets = map(torch.from_numpy, batch)
+    distinct, index = unique_rows(inputs.reshape(-1, 1))
+    distinct, index, targets = (
+        tensor.to(features.device, non_blocking=True) for tensor in (distinct, index, targets)
+    )
+    return features.index_select(0, distinct[:, 0]), index.view(inputs.shape), targets
+
+
+class Step:
+    """Forward, backward, clip and update on a batch of `streams`.
+
+    `features` has a row for each input id, on the model's device. The caller may read and
+    overwrite, in place, the carried `state` and `loss_sum`, the negative log-likelihood of the
+    batches so far, which turns non-finite once a loss or a gradient has.
+    """
+
+    def __init__(
+        self,
+        model: LanguageModel,
+        features: Tensor,
+        streams: Streams,
+        optimizer: Optimizer,
+        bf16: bool = False,
+        distributed: bool = False,
+    ) -> None:
+        self.features, self.streams, self.optimizer, self.bf16 = features, streams, optimizer, bf16
+        self.state = model.zero_state(streams.width)
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=features.device)
+        self.network: nn.Module = model
+        if distributed:
+            self.network = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+
+    def __call__(self, batch: int, lr: float) -> None:
+        inputs = place_batch(self.streams[batch], self.features)
+        with torch.autocast(self.features.device.type, torch.bfloat16, enabled=self.bf16):
+            loss, state = self.network(*inputs, self.state)
+        loss.backward()
+        norm = self.optimizer.step(lr)
+        with torch.no_grad():
+            for carried, new in zip(self.state, state, strict=True):
+                carried.copy_(new)
+            self.loss_sum.add_(loss + 0 * norm, alpha=self.streams.width)
