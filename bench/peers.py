@@ -1,0 +1,94 @@
+"""The same functions as their users write them in plain PyTorch, at their fastest.
+
+Each peer computes with the parameters of one of our modules, so the results can be compared.
+"""
+
+import itertools
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from charcnn_ext import FusedCharCNN, FusedHighway, HierarchicalSoftmax
+
+
+def conv(module: FusedCharCNN, ids: Tensor) -> Tensor:
+    """Conv1d for each width, with the activation after the max."""
+    chars = module.embedding(ids.flatten(0, -2)).transpose(1, 2)
+    pooled = torch.cat([layer(chars).max(2).values for layer in module.convs], 1)
+    return getattr(torch, module.activation)(pooled).unflatten(0, ids.shape[:-1])
+
+
+def conv_channels_last(module: FusedCharCNN, ids: Tensor) -> Tensor:
+    """The same through Conv2d and max pooling, in the memory layout that oneDNN prefers."""
+    chars = module.embedding(ids.flatten(0, -2)).unsqueeze(1).permute(0, 3, 1, 2)
+    pooled = []
+    for layer in module.convs:
+        windows = F.conv2d(chars, layer.weight.unsqueeze(2), layer.bias)
+        pooled.append(F.max_pool2d(windows, (1, windows.shape[3])).flatten(1))
+    return getattr(torch, module.activation)(torch.cat(pooled, 1)).unflatten(0, ids.shape[:-1])
+
+
+def highway(module: FusedHighway, x: Tensor) -> Tensor:
+    for layer in module.layers:
+        hidden, gate = layer(x).chunk(2, -1)
+        ends = (hidden.relu(), x) if module.gate == "carry" else (x, hidden.relu())
+        x = torch.lerp(*ends, gate.sigmoid())
+    return x
+
+
+def encoder(module: FusedCharCNN, ids: Tensor, convolution: Callable = conv) -> Tensor:
+    x = highway(module.highway, convolution(module, ids))
+    if module.projection is None:
+        return x
+    return F.linear(x, module.projection.weight, module.projection.bias)
+
+
+def encoders(module: FusedCharCNN) -> dict[str, Callable[[Tensor], Tensor]]:
+    """Every way to run the encoder on every token."""
+    compiled = torch.compile(encoder, dynamic=False)
+    return {
+        "eager": lambda ids: encoder(module, ids),
+        "eager channels-last": lambda ids: encoder(module, ids, conv_channels_last),
+        "compiled": lambda ids: compiled(module, ids),
+    }
+
+
+def sharing_words(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+    """The same encoder on the distinct words only."""
+
+    def shared(ids: Tensor) -> Tensor:
+        distinct, index = ids.flatten(0, -2).unique(dim=0, return_inverse=True)
+        return F.embedding(index.view(ids.shape[:-1]), encode(distinct))
+
+    return shared
+
+
+class TwoLevelSoftmax(nn.Module):
+    """A Linear for each cluster, so that only the touched ones get a gradient or an update."""
+
+    def __init__(self, module: HierarchicalSoftmax) -> None:
+        super().__init__()
+        self.top = _linear(module.cluster_weight, module.cluster_bias)
+        bounds = itertools.pairwise(module.offsets.tolist())
+        self.inner = nn.ModuleList(_linear(module.weight[a:b], module.bias[a:b]) for a, b in bounds)
+        self.clusters = module.clusters
+        self.positions = module.word_rows - module.offsets[module.clusters]
+
+    def forward(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The summed negative log-likelihood."""
+        clusters = self.clusters[target]
+        loss = F.cross_entropy(self.top(hidden), clusters, reduction="sum")
+        clusters, order = clusters.sort()
+        used, counts = (x.tolist() for x in clusters.unique_consecutive(return_counts=True))
+        groups = hidden[order].split(counts), self.positions[target[order]].split(counts)
+        for cluster, rows, positions in zip(used, *groups, strict=True):
+            loss = loss + F.cross_entropy(self.inner[cluster](rows), positions, reduction="sum")
+        return loss
+
+
+def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:
+    layer = nn.Linear(weight.shape[1], weight.shape[0], device=weight.device, dtype=weight.dtype)
+    layer.load_state_dict({"weight": weight, "bias": bias})
+    return layer
