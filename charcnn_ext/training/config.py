@@ -136,7 +136,7 @@ class TrainConfig:
 
     def flat(self) -> dict[str, Any]:
         """Every option by its own name, without the groups."""
-        options = {}
+        options: dict[str, Any] = {}
         for name, value in dataclasses.asdict(self).items():
             options |= value if isinstance(value, dict) else {name: value}
         return options

@@ -92,15 +92,16 @@ class Trainer:
             # All processes must stop or save at the same step, so they add up their reasons.
             save_is_due = started - self._saved_at >= self.run.save_every
             news = [self.step.loss_sum.item(), bool(self._signal), save_is_due]
-            loss, signalled, save_is_due = world.sum(torch.tensor(news, dtype=float)).tolist()  # type: ignore[arg-type]
+            totals = world.sum(torch.tensor(news, dtype=torch.float64))
+            loss, signalled, save_is_due = totals.tolist()
             self.step.loss_sum.zero_()
             progress.loss_sum += loss
             progress.train_seconds += time.perf_counter() - started
 
             row = self._row()
             self._check_finite(row["train_ppl"])
-            left = (self.last_step - progress.step) * progress.train_seconds / progress.batch
-            self.report.batch(progress.epoch, progress.batch, self.epoch_steps, row, left)
+            wait = (self.last_step - progress.step) * progress.train_seconds / progress.batch
+            self.report.batch(progress.epoch, progress.batch, self.epoch_steps, row, wait)
             if signalled or save_is_due:
                 self._save()
             if signalled:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,7 @@ class AdamW:
 
     def __init__(self, model: nn.Module, options: Optimization) -> None:
         self.parameters, self.clip = list(model.parameters()), options.clip
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in self.parameters if p.dim() > 1]},
             {"params": [p for p in self.parameters if p.dim() == 1], "weight_decay": 0.0},
         ]

@@ -1,0 +1,94 @@
+"""The runs of each table. A run that two tables share has one name, and is made once."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Run:
+    name: str
+    options: dict[str, Any] = field(default_factory=dict)
+    """Keywords for `charcnn_ext.training.configure`."""
+    published: float | None = None
+    """Test perplexity on the same text in Kim et al. (2016) or Mikolov's thesis."""
+    corpus: str = "ptb"
+    train_words: int | None = None
+    """Train on the corpus's first lines, up to this many words."""
+    mixes: tuple[str, str] | None = None
+    """Train nothing, but mix these two runs, a neural and an n-gram model."""
+
+
+def ptb(model: str, suffix: str = "", published: float | None = None, **options: Any) -> Run:
+    name = "-".join(filter(None, ["ptb", model, suffix]))
+    return Run(name, {"model": model, **options}, published)
+
+
+def language(corpus: str) -> list[Run]:
+    models = ("word-small", "morph-small", "char-small")
+    return [
+        Run(f"{corpus}-4gram", {"model": "ngram", "order": 4}, corpus=corpus),
+        *(Run(f"{corpus}-{model}", {"model": model}, corpus=corpus) for model in models),
+    ]
+
+
+def grid_cell(model: str, millions: int, thousands: int) -> Run:
+    # One batch size and softmax for all cells, so that only the two sizes differ.
+    options = {"model": model, "min_count": 1, "max_vocab": 1000 * thousands}
+    options |= {"batch_size": 100, "softmax": "hierarchical"}
+    name = f"de-{millions}m-{thousands}k-{model}"
+    return Run(name, options, corpus="de-10m", train_words=millions * 1_000_000)
+
+
+CHAR_SMALL = ptb("char-small", published=92.3)
+CHAR_LARGE = ptb("char-large", published=78.9)
+
+TABLES: dict[str, list[Run]] = {
+    "ptb": [CHAR_SMALL, ptb("word-small", published=97.6), CHAR_LARGE],
+    "baselines": [
+        ptb("ngram", published=141.2),
+        ptb("window", published=140.2),
+        ptb("rnn", published=124.7),
+        Run("ptb-rnn-mixed", published=105.7, mixes=("ptb-rnn", "ptb-ngram")),
+    ],
+    "highway": [
+        ptb("char-small", "highway0", 100.3, highway_layers=0),
+        CHAR_SMALL,
+        ptb("char-small", "highway2", 90.1, highway_layers=2),
+        ptb("char-small", "mlp", 111.2, highway_layers=0, mlp_layers=1),
+    ],
+    "czech": language("cs"),
+    "clusters": [
+        CHAR_SMALL,
+        *(
+            ptb("char-small", method, softmax="hierarchical", clustering=method)
+            for method in ("usage", "counts", "random")
+        ),
+    ],
+    "tuned": [
+        ptb("char-small", "tuned-8", recipe="tuned", epochs=8),
+        ptb("char-small", "tuned", recipe="tuned"),
+        Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
+        ptb("char-large", "tuned", recipe="tuned"),
+    ],
+    "large": [
+        ptb("word-large", published=85.4),
+        ptb("char-large", "highway0", 84.6, highway_layers=0),
+        ptb("char-large", "highway1", 79.7, highway_layers=1),
+        CHAR_LARGE,
+        ptb("char-large", "mlp", 92.6, highway_layers=0, mlp_layers=1),
+    ],
+    "variants": [
+        ptb("char-large", "highway3", highway_layers=3),
+        ptb("word-large", "highway1", highway_layers=1),
+        ptb("char-large", "conv2", conv_layers=2),
+        ptb("char-large", "with-words", 81.0, encoder="char+word", word_dim=650),
+    ],
+    "languages": [run for name in ("cs", "de", "es", "fr", "ru", "ar") for run in language(name)],
+    "grid": [
+        grid_cell(model, millions, thousands)
+        for millions in (1, 5, 10)
+        for thousands in (10, 25, 50, 100)
+        if (millions, thousands) != (1, 100)  # a million words have fewer types than that
+        for model in ("word-small", "char-small")
+    ],
+}
