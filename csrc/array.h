@@ -40,11 +40,21 @@ struct Array {
   }
 };
 
+// Scratch memory on the device, from the caller's allocator. It is aligned to 16 bytes, and stays
+// valid for the work that this call puts on the stream.
+struct Workspace {
+  void* (*take)(void* allocator, Index bytes);
+  void* allocator;
+};
+
 struct Context {
   int threads;            // CPU: torch's thread count
   bool bf16;              // CPU: float32 products may round their operands to bfloat16
   std::uintptr_t stream;  // CUDA: torch's current stream
   bool deterministic;     // CUDA: the bits must repeat (on the CPU they always do)
+#ifdef CHARCNN_CUDA
+  Workspace workspace;
+#endif
 };
 
 inline std::string describe(DType dtype, const Index* shape, int rank) {

@@ -11,7 +11,9 @@
 #include "char_conv.h"
 #include "cluster_softmax.h"
 #include "highway.h"
-#ifndef CHARCNN_CUDA
+#ifdef CHARCNN_CUDA
+#include "cuda/machine.h"
+#else
 #include "cpu/machine.h"
 #include "full_softmax.h"
 #include "linear.h"
@@ -109,6 +111,13 @@ T convert(py::handle value) {
     if (name == "relu") return Activation::relu;
     require(name == "none", "activation: expected tanh, relu or none");
     return Activation::none;
+  } else if constexpr (std::is_same_v<T, Workspace>) {  // a function from bytes to an address
+    const auto take = [](void* allocator, Index bytes) {
+      py::gil_scoped_acquire locked;
+      const py::object address = py::handle(static_cast<PyObject*>(allocator))(bytes);
+      return reinterpret_cast<void*>(address.cast<std::uintptr_t>());
+    };
+    return T{take, value.ptr()};
   } else if constexpr (std::is_class_v<T>) {
     return aggregate<T>(value.cast<py::tuple>(), std::index_sequence<>{});
   } else {
@@ -144,7 +153,10 @@ PYBIND11_MODULE(kernels, module) {
   bind(module, "highway_backward", highway_backward);
   bind(module, "cluster_softmax_forward", cluster_softmax_forward);
   bind(module, "cluster_softmax_backward", cluster_softmax_backward);
-#ifndef CHARCNN_CUDA
+#ifdef CHARCNN_CUDA
+  module.def("obstacle", obstacle);
+  module.attr("architectures") = CHARCNN_ARCHITECTURES;
+#else
   bind(module, "matmul", matmul);
   bind(module, "full_softmax", full_softmax);
   bind(module, "lstm_forward", lstm_forward);

@@ -38,6 +38,7 @@ struct ClusterSoftmaxForward {
   // Optional (tokens, dim): d log_prob / d hidden. Forming it now, while the cluster is in cache,
   // spares the backward pass from reading the weight.
   Array directions;
+  Index largest;  // words in the largest cluster, which CUDA cannot read back from the offsets
 
   void check() const {
     softmax.check();

@@ -105,6 +105,7 @@ def _run_forward(
         bias.contiguous(),
         log_probs,
         directions if wanted[0] else None,
+        largest,
     )
     launch("cluster_softmax_forward", hidden.device, arguments, bf16)
     return log_probs, directions, residuals
