@@ -1,4 +1,4 @@
-// charcnn_ext._arpa. A module of its own, so that n-gram commands start without torch or OpenMP.
+// A module of its own, so that n-gram commands start without torch or OpenMP.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -46,7 +46,7 @@ py::tuple parse(const ArpaLines& lines, std::string_view text, size_t count, siz
 }  // namespace
 }  // namespace charcnn
 
-PYBIND11_MODULE(_arpa, module) {
+PYBIND11_MODULE(kernels, module) {
   py::class_<charcnn::ArpaLines>(module, "ArpaLines")
       .def(py::init<std::vector<std::string>>())
       .def("format", &charcnn::format)

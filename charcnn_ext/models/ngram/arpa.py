@@ -20,13 +20,13 @@ from charcnn_ext.text.vocabulary import BOS, EOS, EOS_ID, UNK, UNK_ID, Vocabular
 BLOCK_LINES = 1 << 16
 BLOCKS_AT_ONCE = 8
 MAX_PREAMBLE_LINES = 1000
-LOG10_ZERO = -99  # ARPA's stand-in for the probability of <s>
+LOG10_ZERO = -99  # ARPA's stand-in for the logarithm of zero
 LOG10_ABSENT_WORD = -100  # KenLM's for <unk> in a file that lacks it
 
 
 def _arpa_lines(words: list[str]) -> Any:
     try:
-        from charcnn_ext._arpa import ArpaLines
+        from charcnn_ext._native.arpa.kernels import ArpaLines
     except ImportError as error:
         raise CharCNNError(
             f"the compiled ARPA module did not load ({error}): rebuild with pip install -e ."
@@ -143,6 +143,7 @@ class _Reader:
                 f"expected a log-probability, {order} of the 1-grams' words and an optional "
                 f"back-off weight, got {lines[good].strip()[:80]!r}"
             )
+        prob[np.isinf(prob)] = backoff[np.isinf(backoff)] = LOG10_ZERO
         return self.id_of_parsed[ids], prob, backoff
 
     def _unigrams(self, size: int) -> Table:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
@@ -37,7 +37,8 @@ class NgramConfig:
             raise CharCNNError(f"delta must be a positive number, got {self.delta}")
 
 
-class Counts(NamedTuple):
+@dataclass(frozen=True)
+class Counts:
     """The distinct n-grams of one order. Below the unigrams lies one row, the empty context."""
 
     keys: np.ndarray

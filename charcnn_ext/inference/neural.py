@@ -1,0 +1,187 @@
+"""A frozen neural model behind the shared interface."""
+
+from collections.abc import Callable, Iterable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from charcnn_ext.errors import CharCNNError
+from charcnn_ext.inference.model import Model, as_strings, normalise
+from charcnn_ext.inference.sampling import best
+from charcnn_ext.inference.word_cache import WordCache
+from charcnn_ext.models.context import State
+from charcnn_ext.models.neural import LanguageModel
+from charcnn_ext.nn import FusedLSTM
+from charcnn_ext.ops import unique_rows
+from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
+
+TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its weights
+MIN_STEPS = 3  # fewer would not repay packing the recurrent weights
+WORDS_AT_ONCE = 2048
+
+Method = TypeVar("Method", bound=Callable[..., Any])
+Memory = tuple[Tensor, State]  # the softmax's input, and the context network's state
+
+
+def check_device(name: str) -> torch.device:
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).splitlines()[0][:200]
+        raise CharCNNError(f"cannot use the device {name!r}: {cause}") from error
+
+
+def frozen(method: Method) -> Method:
+    """Run without gradients and in fp32, whatever the caller's settings: results are cached."""
+
+    @wraps(method)
+    def run(self: "NeuralModel", *arguments: Any, **options: Any) -> Any:
+        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+            return method(self, *arguments, **options)
+
+    return cast(Method, run)
+
+
+class NeuralModel(Model):
+    """`network` must be in evaluation mode, and its weights must not change afterwards."""
+
+    def __init__(self, network: LanguageModel) -> None:
+        super().__init__(network.lexicon.vocabulary, network.lexicon.text)
+        self.network, self.device = network, network.start.device
+        self.kind = f"a {network.config.encoder.replace('char', 'character')} model"
+        self.has_highway = network.config.highway_layers + network.config.mlp_layers > 0
+        self._inputs = WordCache(self._context_inputs)
+        self._unit_vectors: dict[bool, Tensor] = {}
+
+    def _context_inputs(self, words: list[str]) -> Tensor:
+        """All that depends on the word alone: its vector, or for an LSTM the first gates."""
+        vectors = self.network.encoder(self.network.input_features(words).to(self.device))
+        context = self.network.context
+        return context.input_gates(vectors) if isinstance(context, FusedLSTM) else vectors
+
+    def _advance(self, words: list[str], index: np.ndarray, state: Any) -> tuple[Tensor, State]:
+        """Read the tokens `words[index]`, where `index` is (steps, batch)."""
+        table, rows = self._inputs.look_up(words)
+        tokens = torch.from_numpy(np.array(rows)[index]).to(self.device)
+        context = self.network.context
+        if isinstance(context, FusedLSTM):
+            return context.recur(table, tokens, state)
+        return context(table, state, tokens)
+
+    def _predict(
+        self, types: list[str], inputs: np.ndarray, targets: np.ndarray, state: State
+    ) -> tuple[np.ndarray, State]:
+        """Log-probabilities of a tile (steps, batch) of vocabulary ids; 0 at `IGNORE`."""
+        distinct, index = np.unique(inputs.ravel(), return_inverse=True)
+        words = [types[i] for i in distinct.tolist()]
+        hidden, state = self._advance(words, index.reshape(inputs.shape), state)
+        real = targets != IGNORE
+        rows = hidden.flatten(0, 1) if real.all() else hidden[torch.from_numpy(real)]
+        wanted = torch.from_numpy(targets[real]).to(self.device)
+        log_probs = np.zeros(targets.shape)
+        log_probs[real] = self.network.output.target_log_prob(rows, wanted).cpu().numpy()
+        return log_probs, state
+
+    @frozen
+    def stream_log_probs(self, types: list[str], ids: np.ndarray) -> np.ndarray:
+        inputs, targets = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)[ids]
+        log_probs, state = np.empty(len(ids)), self.network.start_state(1)
+        for start in range(0, len(ids), TILE_TOKENS):
+            tile = np.s_[start : start + TILE_TOKENS, None]
+            log_probs[tile], state = self._predict(types, inputs[tile], targets[tile], state)
+        return log_probs
+
+    @frozen
+    def sentence_log_probs(
+        self, types: list[str], ids: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        """Sentences advance side by side, a few steps at a time, and drop out as they end.
+
+        Those that agree so far share a row of the batch, which saves most of an n-best list.
+        """
+        inputs, target_of_type = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)
+        log_probs, ends = np.empty(len(ids)), lengths.cumsum()
+        for first in range(0, len(lengths), TILE_TOKENS):
+            end = ends[first : first + TILE_TOKENS]
+            at = end - lengths[first : first + TILE_TOKENS]
+            row, state = np.zeros_like(at), self.network.start_state(1)
+            while len(at):
+                typical = np.sort(end - at)[len(at) // 2]
+                steps = min(typical, max(MIN_STEPS, TILE_TOKENS // 2 // len(at)))
+                places = at[:, None] + np.arange(steps)
+                real = places < end[:, None]
+                ahead = np.where(real, ids.take(places, mode="clip"), -1)
+                paths = torch.from_numpy(np.column_stack([row, inputs[at], ahead]))
+                distinct, row = (part.numpy() for part in unique_rows(paths))
+                parents, tokens = torch.from_numpy(distinct[:, 0]), distinct[:, 1:].T
+                targets = np.where(tokens[1:] >= 0, target_of_type[tokens[1:]], IGNORE)
+                state = tuple(part[:, parents] for part in state)
+                tile, state = self._predict(types, tokens[:-1].clip(EOS_ID), targets, state)
+                log_probs[places[real]] = tile.T[row][real]
+                goes_on = at + steps < end
+                at, end, row = at[goes_on] + steps, end[goes_on], row[goes_on]
+        return log_probs
+
+    def _outputs(self, words: list[str], memory: Memory | None) -> Iterable[tuple[Tensor, State]]:
+        """Read one stream, a tile at a time."""
+        state = memory[1] if memory else self.network.start_state(1)
+        words = words if memory else [EOS, *words]
+        for start in range(0, len(words), TILE_TOKENS):
+            tile = words[start : start + TILE_TOKENS]
+            hidden, state = self._advance(tile, np.arange(len(tile))[:, None], state)
+            yield hidden[:, 0], state
+
+    @frozen
+    def read(self, words: list[str], memory: Memory | None = None) -> Memory | None:
+        for hidden, state in self._outputs(words, memory):
+            memory = hidden[-1], state
+        return memory
+
+    @frozen
+    def next_log_probs(self, memory: Memory) -> np.ndarray:
+        return self.network.output.log_prob(memory[0]).cpu().numpy()
+
+    def hidden_states(self, sentence: str) -> Tensor:
+        return torch.cat(self._hidden_tiles(self.text.words(sentence)))[1:]
+
+    @frozen
+    def _hidden_tiles(self, words: list[str]) -> list[Tensor]:
+        return [hidden for hidden, _ in self._outputs(words, None)]
+
+    def embed(self, words: Iterable[str], *, before_highway: bool = False) -> Tensor:
+        words = [normalise(word, self.text) for word in as_strings(words)]
+        index = {word: i for i, word in enumerate(dict.fromkeys(words))}
+        # Indexing outside inference mode gives a tensor that the caller can train on.
+        return self._vectors(list(index), before_highway)[[index[word] for word in words]]
+
+    @frozen
+    def _vectors(self, words: list[str], before_highway: bool) -> Tensor:
+        encoder = self.network.encoder
+        encode = encoder.pool if before_highway else encoder
+        vectors = torch.empty(len(words), self.network.config.vector_size, device=self.device)
+        for start in range(0, len(words), WORDS_AT_ONCE):
+            tile = slice(start, start + WORDS_AT_ONCE)
+            vectors[tile] = encode(encoder.features(words[tile]).to(self.device))
+        return vectors
+
+    def has_vector(self, word: str) -> bool:
+        return (
+            self.network.config.encoder != "word" or normalise(word, self.text) in self.vocabulary
+        )
+
+    @frozen
+    def neighbors(
+        self, word: str, k: int = 5, *, before_highway: bool = False
+    ) -> list[tuple[str, float]]:
+        if not self.has_vector(word):
+            raise self.lacks(f"vector for {word!r}, which is outside its vocabulary")
+        unit, words = torch.nn.functional.normalize, self.vocabulary.words
+        if before_highway not in self._unit_vectors:
+            self._unit_vectors[before_highway] = unit(self._vectors(words, before_highway))
+        query = unit(self.embed(word, before_highway=before_highway))[0]
+        cosines = (self._unit_vectors[before_highway] @ query).cpu().numpy()
+        cosines[[EOS_ID, UNK_ID, *self.vocabulary.ids([normalise(word, self.text)])]] = -np.inf
+        return [(words[i], float(cosines[i])) for i in best(cosines, k).tolist()]

@@ -1,0 +1,150 @@
+import itertools
+import json
+import math
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from charcnn_ext import load
+from charcnn_ext.errors import CharCNNError
+from charcnn_ext.inference import model, neural, word_cache
+from charcnn_ext.ops import reference_backend
+
+NEURAL = ["char", "spelling", "word", "morph", "window", "rnn"]
+
+
+def awkward_sentences(count):
+    """Shared beginnings, repeats, unknown words, empty lines and very unequal lengths."""
+    rng, words = random.Random(0), ["the", "cat", "sat", "looked", "looooked", "🙂", "</s>"]
+    sentences = [rng.choices(words, k=rng.choice([0, 1, 2, 5, 9, 70])) for _ in range(count)]
+    variants = [[*words[: rng.randrange(10)], "cat", "sat"] for words in sentences]
+    return [" ".join(words) for words in sentences + variants + sentences[:3]]
+
+
+@torch.no_grad()
+def plain_log_probs(lm, words):
+    """One stream through the training model, in plain PyTorch and without any cache."""
+    network, index = lm.network, torch.arange(len(words))[:, None]
+    with reference_backend():
+        features = network.input_features(["</s>", *words[:-1]])
+        hidden, _ = network.hidden(features, index, network.start_state(1))
+        log_probs = network.output.log_prob(hidden[:, 0])
+    return log_probs[range(len(words)), lm.vocabulary.ids(words).tolist()].double().numpy()
+
+
+def spelling_cost(lm, word):
+    alphabet = set("".join(lm.vocabulary.words[2:]))
+    return 0 if word in lm.vocabulary else (len(word) + 1) * math.log(len(alphabet) + 1)
+
+
+@pytest.mark.parametrize("kind", NEURAL)
+def test_scores_are_the_networks_own_less_spelling(run, kind):
+    lm = load(run(kind))
+    for score in lm.score(awkward_sentences(8)):
+        expected = plain_log_probs(lm, score.words) - [spelling_cost(lm, w) for w in score.words]
+        np.testing.assert_allclose(score.token_log_probs, expected, atol=2e-4)
+        assert score.log_prob == pytest.approx(sum(score.token_log_probs))
+        assert score.tokens == len(score.words)
+        assert score.unknown == sum(word not in lm.vocabulary for word in score.words)
+
+
+def test_a_score_depends_on_neither_neighbours_nor_batch_nor_cache(run, kind, monkeypatch):
+    sentences, lm = awkward_sentences(15), load(run(kind))
+    alone = [lm.score([sentence])[0].log_prob for sentence in sentences]
+    monkeypatch.setattr(neural, "TILE_TOKENS", 8)
+    monkeypatch.setattr(model, "BATCH_CHARS", 700)
+    monkeypatch.setattr(word_cache, "MAX_ROWS", 4)
+    together = [score.log_prob for score in load(run(kind)).score(reversed(sentences))]
+    assert together[::-1] == pytest.approx(alone, rel=1e-5)
+
+
+def test_threads_can_share_a_model_whose_cache_overflows(run, monkeypatch):
+    monkeypatch.setattr(word_cache, "MAX_ROWS", 5)
+    sentences, lm = awkward_sentences(20), load(run("spelling"))
+    expected = [score.log_prob for score in lm.score(sentences)]
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(lambda sentence: lm.score(sentence)[0].log_prob, sentences))
+    assert found == pytest.approx(expected, rel=1e-5)
+
+
+def test_the_callers_autocast_does_not_reach_the_scores(run):
+    sentences = awkward_sentences(20)
+    with torch.autocast("cpu", torch.bfloat16):
+        scores = load(run("char")).score(sentences)
+    assert scores == load(run("char")).score(sentences)
+
+
+def test_an_endless_stream_is_scored_as_it_comes(run):
+    scores = load(run("ngram")).iter_scores(itertools.repeat("the cat"))
+    assert next(scores).words == ["the", "cat", "</s>"]
+
+
+def test_nonsense_does_not_outscore_a_plausible_word(run, tmp_path):
+    lm = load(run("ngram"))
+    plausible, short, long, marked = lm.score(["the dog", "the x", "the xqzzy", "the <unk>"])
+    assert marked.log_prob > short.log_prob > long.log_prob
+    assert plausible.log_prob > short.log_prob
+    assert (plausible.unknown, long.unknown, marked.unknown) == (0, 1, 1)
+    (tmp_path / "text").write_text("the xqzzy")
+    assert lm.perplexity(tmp_path / "text") == pytest.approx(math.exp(-marked.log_prob / 3))
+
+
+def test_text_is_read_as_in_training(run):
+    variants = ["a café saw", "\ufeff A\tCAFE\u0301\u00a0saw\r\n", "<s> a café saw </s>"]
+    first, *others = load(run("char")).score(variants)
+    assert others == [first, first]
+    assert first.unknown == 0
+
+
+@pytest.mark.parametrize("kind", ["char", "spelling", "ngram"])
+def test_perplexity_is_what_training_reported(run, data, kind, monkeypatch):
+    folder = run(kind, noise=0)
+    monkeypatch.setattr(neural, "TILE_TOKENS", 50)
+    reported = json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])
+    result = load(folder).evaluate(data / "test.txt")
+    assert result.perplexity == pytest.approx(reported["test_ppl"], rel=1e-5)
+    assert (result.tokens, result.unknown) == (reported["test_tokens"], 2)
+
+
+def test_perplexity_reads_one_stream_and_its_bands_add_up(run, data, monkeypatch):
+    monkeypatch.setattr(neural, "TILE_TOKENS", 50)
+    lm = load(run("spelling"))
+    words = (data / "test.txt").read_text(encoding="utf-8").replace("\n", " </s> ").split()
+    log_probs, result = plain_log_probs(lm, words), lm.evaluate(data / "test.txt")
+    assert result.perplexity == pytest.approx(math.exp(-log_probs.mean()), rel=1e-5)
+    assert sum(band.tokens for band in result.by_frequency.values()) == len(words)
+    counts = lm.vocabulary.counts[lm.vocabulary.ids(words)]
+    in_band = log_probs[(counts >= 10) & (counts < 100)]
+    band = result.by_frequency["10-99"]
+    assert (band.tokens, band.perplexity) == pytest.approx((len(in_band), np.exp(-in_band.mean())))
+
+
+def test_a_mixture_has_the_best_weight_for_its_validation_text(run, data):
+    valid, first, second = data / "valid.txt", load(run("char", noise=0)), load(run("word"))
+    mixture = first.mix(second, valid=valid)
+    others = [0, 1, *np.clip([mixture.weight - 0.01, mixture.weight + 0.01], 0, 1)]
+    perplexities = [first.mix(second, weight=weight).perplexity(valid) for weight in others]
+    assert mixture.perplexity(valid) <= min(perplexities) * (1 + 1e-6)
+    assert perplexities[:2] == pytest.approx([second.perplexity(valid), first.perplexity(valid)])
+
+
+def test_mixing_with_an_arpa_file_matches_words_by_spelling(run, tmp_path):
+    lm = load(run("char"))
+    words = sorted(lm.vocabulary.words)
+    probs = dict(zip(words, np.random.default_rng(0).dirichlet([1] * len(words)), strict=True))
+
+    def unigram_model(words):
+        lines = [f"{math.log10(probs[word])}\t{word}" for word in words]
+        text = "\n".join(["\\data\\", f"ngram 1={len(words)}", "\\1-grams:", *lines, "\\end\\"])
+        (tmp_path / "model.arpa").write_text(text, encoding="utf-8")
+        return load(tmp_path / "model.arpa")
+
+    mixture = lm.mix(unigram_model(words), weight=0.25)
+    expected = {word: 0.25 * p + 0.75 * probs[word] for word, p in lm.suggest("the", k=99)}
+    assert dict(mixture.suggest("the", k=99)) == pytest.approx(expected, rel=1e-5)
+    assert mixture.score("the cat")[0].token_log_probs[1] == pytest.approx(np.log(expected["cat"]))
+    with pytest.raises(CharCNNError, match="same vocabulary"):
+        lm.mix(unigram_model(words[:-1]), weight=0.5)
