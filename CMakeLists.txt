@@ -73,3 +73,7 @@ if(HAS_AVX2 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_backend(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
     $<$<BOOL:${HAS_BF16}>:-mavx512bf16>)
 endif()
+
+# ARPA text conversion, which n-gram commands load without torch.
+add_backend(arpa csrc/ngram/arpa.cpp csrc/ngram/bindings.cpp)
+target_link_libraries(arpa PRIVATE pybind11::headers)
