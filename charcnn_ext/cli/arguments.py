@@ -28,10 +28,9 @@ def parse(target: Callable[..., T], argv: Sequence[str], prog: str, **options: A
     except SystemExit as stop:
         if not stop.code:  # --help
             raise
-        # The parser draws a titled box, whose first section says what is wrong.
-        body = re.sub(r"\x1b\[[\d;]*m", "", complaint.getvalue()).partition("\n")[2]
-        cause = re.split(r"──|-----|Got errors", body)[0]
-        cause = re.sub(r"(?m)^[│|╰]|[│|]$", "", cause)
+        # The parser draws a box, whose section under the title says what is wrong.
+        box = re.sub(r"\x1b\[[\d;]*m|│", "", complaint.getvalue())
+        cause = re.split(r"(?m)^\s*(?:[╭╰─].*|-{5,} *|Got errors.*)$", box)[:2][-1]
         raise CharCNNError(f"{' '.join(cause.split()).rstrip('.')}; see {prog} --help") from None
 
 

@@ -1,7 +1,7 @@
 """From files to batches: reading, the vocabulary, spelling and streams."""
 
 from charcnn_ext.text.batching import IGNORE, Streams
-from charcnn_ext.text.corpus import Corpus, load_corpus, number_words
+from charcnn_ext.text.corpus import SPLITS, Corpus, load_corpus, number_words, ptb_lines
 from charcnn_ext.text.reading import TextOptions, read_lines
 from charcnn_ext.text.spelling import Alphabet
 from charcnn_ext.text.vocabulary import BOS, EOS, EOS_ID, UNK, UNK_ID, Vocabulary
@@ -11,6 +11,7 @@ __all__ = [
     "EOS",
     "EOS_ID",
     "IGNORE",
+    "SPLITS",
     "UNK",
     "UNK_ID",
     "Alphabet",
@@ -20,5 +21,6 @@ __all__ = [
     "Vocabulary",
     "load_corpus",
     "number_words",
+    "ptb_lines",
     "read_lines",
 ]

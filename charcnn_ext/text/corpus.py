@@ -88,7 +88,7 @@ def load_corpus(
     The vocabulary comes from the training split, unless one is given.
     """
     if data == "ptb":
-        types, splits = number_words(map(_ptb_lines, SPLITS), options)
+        types, splits = number_words(map(ptb_lines, SPLITS), options)
     else:
         path = Path(data).expanduser()
         files = [_find_split(path, split) for split in SPLITS] if path.is_dir() else [path]
@@ -138,7 +138,8 @@ def _pieces(line: str) -> Iterator[str]:
     yield line[start:]
 
 
-def _ptb_lines(split: str) -> list[str]:
+def ptb_lines(split: str) -> list[str]:
+    """One split of Mikolov's Penn Treebank, checked against its hash."""
     import treebank
 
     text = treebank.penn[split].rstrip("\n") + "\n"

@@ -1,11 +1,10 @@
-"""Perplexity of held-out text, in fp32."""
+"""Perplexity of the validation text, in fp32."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from charcnn_ext.models.context import State
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.text import EOS_ID, Streams
 from charcnn_ext.training.step import place_batch
@@ -19,14 +18,14 @@ def perplexity(loss_sum: float, tokens: int) -> float:
 
 @torch.no_grad()
 def evaluate(
-    model: LanguageModel, features: Tensor, streams: Streams, state: State, world: World
+    model: LanguageModel, features: Tensor, streams: Streams, world: World
 ) -> tuple[float, Tensor]:
     """The perplexity over every token, and the mean state at the ends of sentences.
 
     States are seen only between batches. If no sentence ends at one, the mean is of all of them.
     """
-    was_training = model.training
     model.eval()
+    state = model.zero_state(streams.width)
     loss_sum = torch.zeros((), dtype=torch.float64, device=features.device)
     state_sums = features.new_zeros((2, *model.start.shape), dtype=torch.float32)
     counts = features.new_zeros(2, dtype=torch.float32)
@@ -37,7 +36,7 @@ def evaluate(
         chosen = torch.stack([targets[-1] == EOS_ID, targets[-1] >= 0]).float()
         state_sums += torch.einsum("kb,plbh->kplh", chosen, torch.stack(state))
         counts += chosen.sum(1)
-    model.train(was_training)
+    model.train()
     state_sums, counts = world.sum(state_sums), world.sum(counts)
     kind = 0 if counts[0] else 1
     return perplexity(world.sum(loss_sum).item(), len(streams.ids)), state_sums[kind] / counts[kind]

@@ -127,8 +127,7 @@ class Trainer:
         """Measure the model, and save it if it is the best so far."""
         progress, model = self.progress, self.model
         with self.average.applied():
-            state = model.zero_state(self.valid.width)
-            valid_ppl, start = evaluate(model, self.step.features, self.valid, state, self.world)
+            valid_ppl, start = evaluate(model, self.step.features, self.valid, self.world)
             self._check_finite(valid_ppl)
             is_best = progress.best_ppl is None or valid_ppl < progress.best_ppl
             if is_best:

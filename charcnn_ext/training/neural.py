@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from charcnn_ext.errors import CharCNNError, require
+from charcnn_ext.inference.neural import NeuralModel
 from charcnn_ext.models import saved
 from charcnn_ext.models.config import ModelConfig
 from charcnn_ext.models.lexicon import Lexicon
@@ -20,7 +21,7 @@ from charcnn_ext.training import design
 from charcnn_ext.training.checkpoint import Checkpoint
 from charcnn_ext.training.config import TrainConfig, differences
 from charcnn_ext.training.data import read_corpus
-from charcnn_ext.training.evaluation import evaluate
+from charcnn_ext.training.evaluation import perplexity
 from charcnn_ext.training.loop import Trainer
 from charcnn_ext.training.memory import check_memory
 from charcnn_ext.training.optimizers import OPTIMIZERS
@@ -30,7 +31,6 @@ from charcnn_ext.training.step import Step
 from charcnn_ext.training.world import World, join_world
 
 LARGE_CORPUS_TOKENS = 5_000_000
-TEST_STEPS = 1000  # the test text is one stream, so any length of batch gives the same result
 
 
 @dataclass
@@ -66,10 +66,9 @@ def train_neural(config: TrainConfig) -> Result | None:
         assert progress.best_ppl is not None
         report.say(f"best model: {folder}, validation perplexity {progress.best_ppl:.2f}")
         write_metrics(folder, rows)
-        model.load_state_dict(_load_neural(folder).state_dict())
-        test = Streams(corpus.test, len(corpus.vocabulary), 1, TEST_STEPS, model.config.spell_rare)
-        alone = World(world.device)
-        test_ppl, _ = evaluate(model, trainer.step.features, test, model.start_state(1), alone)
+        best = NeuralModel(_load_neural(folder).to(world.device))
+        log_prob = best.stream_log_probs(corpus.types, corpus.test).sum()
+        test_ppl = perplexity(-log_prob, len(corpus.test))
         write_metrics(folder, [*rows, {"test_ppl": test_ppl, "test_tokens": len(corpus.test)}])
     return Result(
         folder=str(folder),

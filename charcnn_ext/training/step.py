@@ -44,7 +44,7 @@ class Step:
         self.loss_sum = torch.zeros((), dtype=torch.float64, device=features.device)
         self.network: nn.Module = model
         if distributed:
-            self.network = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+            self.network = nn.parallel.DistributedDataParallel(model)
 
     def __call__(self, batch: int, lr: float) -> None:
         inputs = place_batch(self.streams[batch], self.features)

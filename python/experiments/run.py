@@ -11,12 +11,14 @@ import json
 import platform
 import re
 import subprocess
+import time
 from pathlib import Path
 from typing import Any
 
 import torch
 from tables import TABLES, Run
 
+from charcnn_ext import load
 from charcnn_ext.cli.arguments import one_line_errors
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.text import read_lines
@@ -83,7 +85,16 @@ def fit(run: Run, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def mix(run: Run, args: argparse.Namespace) -> dict[str, Any]:
-    raise NotImplementedError
+    started, data = time.perf_counter(), find_data(run, args)
+    valid, test = (
+        f"ptb:{split}" if data == "ptb" else split_file(Path(data), split)
+        for split in ("valid", "test")
+    )
+    neural, ngram = (load(args.runs / full_name(name, args)) for name in run.mixes)
+    mixture = neural.mix(ngram, valid=valid)
+    figures = {"valid_ppl": mixture.perplexity(valid), "test_ppl": mixture.perplexity(test)}
+    figures |= {"weight": mixture.weight, "device": "cpu", "precision": "fp32"}
+    return figures | {"seconds": time.perf_counter() - started}
 
 
 def find_data(run: Run, args: argparse.Namespace) -> str:
