@@ -32,6 +32,13 @@ def network():
     return model.eval().requires_grad_(False)
 
 
+def loaded():
+    """The model as `load` returns it."""
+    lm = NeuralModel(network())
+    lm.warm_up()
+    return lm
+
+
 def encode(model, convolution, chars):
     return peers.highway(model.encoder.highway, convolution(model.encoder.chars, chars))
 
@@ -146,9 +153,8 @@ def test_score_10000_sentences(benchmark):
 
 @pytest.mark.parametrize("length", [3, 10])
 def test_next_word_after_a_context(benchmark, length):
-    """Every call has another context, so it meets words that are not yet cached."""
     contexts = [line.split()[:length] for line in text_lines("ptb:test")]
-    contexts, lm = [words for words in contexts if len(words) == length], NeuralModel(network())
+    contexts, lm = [words for words in contexts if len(words) == length], loaded()
 
     def ours(number):
         return torch.tensor([p for _, p in lm.suggest(" ".join(contexts[number]))])
@@ -162,7 +168,7 @@ def test_next_word_after_a_context(benchmark, length):
 
 def test_next_word_from_a_kept_state(benchmark):
     words = " ".join(text_lines("ptb:test")).split()
-    start = NeuralModel(network()).state()
+    start = loaded().state()
 
     def ours(number):
         return torch.tensor([p for _, p in start.after(words[number]).suggest()])

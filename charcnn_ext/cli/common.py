@@ -27,7 +27,7 @@ class WithModel:
     """Where a neural model runs."""
 
     def load(self) -> Model:
-        return load(self.model, self.device)
+        return load(self.model, self.device, warm_up=False)
 
 
 @dataclass(kw_only=True)
@@ -47,7 +47,7 @@ class WithMixture(WithModel):
         model = super().load()
         if self.mix is None:
             return model
-        other = load(self.mix, self.device)
+        other = load(self.mix, self.device, warm_up=False)
         mixture = model.mix(
             other, valid=self.mix_valid, weight=self.mix_weight, encoding=self.encoding
         )

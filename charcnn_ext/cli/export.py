@@ -21,7 +21,7 @@ class Export:
     """The file to write, compressed if it ends in .gz, .bz2 or .xz; - is standard output."""
 
     def run(self) -> None:
-        model = load(self.model)
+        model = load(self.model, warm_up=False)
         if not isinstance(model, CountModel):
             raise model.lacks("ARPA form: only an n-gram model can be exported")
         with output(self.out) as file:

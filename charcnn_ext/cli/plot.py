@@ -34,7 +34,7 @@ class Ngrams(WithModel):
 
 @dataclass
 class Filters(WithModel):
-    """List the n-grams that each filter responds to most; ^ and $ mark a word's ends."""
+    """List the n-grams that each filter responds to most."""
 
     k: Count = 5
     """N-grams for each filter."""

@@ -14,8 +14,11 @@ from charcnn_ext.text import TextOptions
 __all__ = ["Evaluation", "Model", "Score", "State", "load"]
 
 
-def load(path: str | Path, device: str = "cpu") -> Model:
-    """Open a run's folder or an ARPA file. Only a neural model uses `device`, or imports torch."""
+def load(path: str | Path, device: str = "cpu", *, warm_up: bool = True) -> Model:
+    """Open a run's folder or an ARPA file. Only a neural model uses `device`, or imports torch.
+
+    `warm_up` encodes the frequent words now, so that the first queries are as fast as later ones.
+    """
     path = Path(path).expanduser()
     if not path.exists():
         raise CharCNNError(f"{path} does not exist: expected a run's folder or an ARPA file")
@@ -27,4 +30,7 @@ def load(path: str | Path, device: str = "cpu") -> Model:
 
     from charcnn_ext.inference.neural import NeuralModel, check_device
 
-    return NeuralModel(model.to(check_device(device)).requires_grad_(False))
+    neural = NeuralModel(model.to(check_device(device)).requires_grad_(False))
+    if warm_up:
+        neural.warm_up()
+    return neural

@@ -71,7 +71,9 @@ class Model(ABC):
         self.vocabulary, self.text = vocabulary, text
 
     @abstractmethod
-    def stream_log_probs(self, types: list[str], ids: np.ndarray) -> np.ndarray:
+    def stream_log_probs(
+        self, types: list[str], ids: np.ndarray, progress: bool = False
+    ) -> np.ndarray:
         """Each token's log-probability in running text, as perplexity counts it."""
 
     @abstractmethod
@@ -94,7 +96,7 @@ class Model(ABC):
         """Perplexity over every token of a file, with an unknown word counted as `<unk>`."""
         types, ids = self._number(path, encoding, progress)
         targets = self.vocabulary.ids(types)[ids]
-        return summarise(self.stream_log_probs(types, ids), targets, self.vocabulary)
+        return summarise(self.stream_log_probs(types, ids, progress), targets, self.vocabulary)
 
     def perplexity(self, path: str | Path, *, encoding: str = "utf-8") -> float:
         return self.evaluate(path, encoding=encoding).perplexity
@@ -301,8 +303,10 @@ class Mixture(Model):
         with np.errstate(divide="ignore"):
             return np.logaddexp(first + np.log(self.weight), second + np.log1p(-self.weight))
 
-    def stream_log_probs(self, types: list[str], ids: np.ndarray) -> np.ndarray:
-        return self._mixed(*(part.stream_log_probs(types, ids) for part in self.parts))
+    def stream_log_probs(
+        self, types: list[str], ids: np.ndarray, progress: bool = False
+    ) -> np.ndarray:
+        return self._mixed(*(part.stream_log_probs(types, ids, progress) for part in self.parts))
 
     def sentence_log_probs(
         self, types: list[str], ids: np.ndarray, lengths: np.ndarray

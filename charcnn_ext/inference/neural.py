@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 from torch import Tensor
+from tqdm import tqdm
 
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.inference.model import Model, as_strings, normalise
@@ -21,6 +22,7 @@ from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its weights
 MIN_STEPS = 3  # fewer would not repay packing the recurrent weights
 WORDS_AT_ONCE = 2048
+WARM_UP_VALUES = 12_000_000  # all of char-small's 10,000 words, in about 0.1 s
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 Memory = tuple[Tensor, State]  # the softmax's input, and the context network's state
@@ -62,6 +64,14 @@ class NeuralModel(Model):
         context = self.network.context
         return context.input_gates(vectors) if isinstance(context, FusedLSTM) else vectors
 
+    @frozen
+    def warm_up(self) -> None:
+        """Cache the most frequent words, which cost far less in bulk than a query at a time."""
+        table, _ = self._inputs.look_up([EOS])
+        words = self.vocabulary.words[: WARM_UP_VALUES // table.shape[1]]
+        for start in range(0, len(words), WORDS_AT_ONCE):
+            self._inputs.look_up(words[start : start + WORDS_AT_ONCE])
+
     def _advance(self, words: list[str], index: np.ndarray, state: Any) -> tuple[Tensor, State]:
         """Read the tokens `words[index]`, where `index` is (steps, batch)."""
         table, rows = self._inputs.look_up(words)
@@ -86,10 +96,14 @@ class NeuralModel(Model):
         return log_probs, state
 
     @frozen
-    def stream_log_probs(self, types: list[str], ids: np.ndarray) -> np.ndarray:
+    def stream_log_probs(
+        self, types: list[str], ids: np.ndarray, progress: bool = False
+    ) -> np.ndarray:
         inputs, targets = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)[ids]
         log_probs, state = np.empty(len(ids)), self.network.start_state(1)
-        for start in range(0, len(ids), TILE_TOKENS):
+        starts = range(0, len(ids), TILE_TOKENS)
+        style: dict[str, Any] = {"unit": " tokens", "unit_scale": TILE_TOKENS, "leave": False}
+        for start in tqdm(starts, delay=2, disable=not progress or None, **style):
             tile = np.s_[start : start + TILE_TOKENS, None]
             log_probs[tile], state = self._predict(types, inputs[tile], targets[tile], state)
         return log_probs
@@ -100,7 +114,7 @@ class NeuralModel(Model):
     ) -> np.ndarray:
         """Sentences advance side by side, a few steps at a time, and drop out as they end.
 
-        Those that agree so far share a row of the batch, which saves most of an n-best list.
+        Those that agree so far share a row of the batch, as an n-best list's often do.
         """
         inputs, target_of_type = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)
         log_probs, ends = np.empty(len(ids)), lengths.cumsum()

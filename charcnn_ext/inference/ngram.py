@@ -16,7 +16,9 @@ class CountModel(Model):
         super().__init__(vocabulary, text)
         self.ngrams = ngrams
 
-    def stream_log_probs(self, types: list[str], ids: np.ndarray) -> np.ndarray:
+    def stream_log_probs(
+        self, types: list[str], ids: np.ndarray, progress: bool = False
+    ) -> np.ndarray:
         return self.ngrams.log_probs(self.vocabulary.ids(types)[ids])
 
     def sentence_log_probs(

@@ -62,7 +62,7 @@ def plot_curves(runs: Sequence[str | Path]) -> "Figure":
             lines.append(axes.axhline(valid[0], color=f"C{len(lines)}", linestyle=":"))
         else:
             lines += axes.plot(epochs, valid, ".-", color=f"C{len(lines)}")
-            axes.plot(epochs, train, "--", color=lines[-1].get_color(), linewidth=1)
+            axes.plot(epochs, train, "+--", color=lines[-1].get_color(), linewidth=1)
     ticker = require("matplotlib.ticker", "plot")
     axes.set_yscale("log")
     axes.yaxis.set_major_formatter(ticker.LogFormatter())

@@ -18,7 +18,7 @@ SHORTEST_PLOTTED, LONGEST_PLOTTED = 3, 10
 
 
 class NgramMap(NamedTuple):
-    ngrams: list[str]  # ^ and $ stand for the word's start and end
+    ngrams: list[str]  # ⟨ and ⟩ stand for the word's start and end
     groups: list[str]  # one of GROUPS
     points: np.ndarray  # (n-grams, 2): the first two principal components
 
@@ -48,7 +48,7 @@ class Convolution:
         return np.array(kept, np.int64).reshape(-1, width)
 
     def _text(self, ids: list[int]) -> str:
-        marks, chars = {START: "^", END: "$"}, self.alphabet.chars
+        marks, chars = {START: "⟨", END: "⟩"}, self.alphabet.chars
         return "".join(marks.get(i) or chars[i - FIRST_CHAR] for i in ids)
 
     @torch.inference_mode()
@@ -61,7 +61,7 @@ class Convolution:
             ngrams += ids.tolist()
             padded.append(np.pad(ids, ((0, 0), (0, width - length))))
         if len(ngrams) < 3:
-            raise self.model.lacks("three character n-grams that its words share, to plot")
+            raise self.model.lacks("n-gram map with so few words: they share hardly any characters")
         rows = torch.from_numpy(np.concatenate(padded)).to(self.model.device)
         vectors = torch.cat([self.encoder.chars.pool(part) for part in rows.split(WORDS_AT_ONCE)])
         vectors -= vectors.mean(0)

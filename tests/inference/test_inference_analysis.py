@@ -61,7 +61,7 @@ def test_a_filters_best_ngram_is_where_it_peaks_over_the_vocabulary(run):
     for found in filters:
         ngram, value = found.ngrams[0]
         assert len(ngram) == found.width
-        holders = pooled[[ngram in f"^{word}$" for word in words], found.number]
+        holders = pooled[[ngram in f"⟨{word}⟩" for word in words], found.number]
         assert holders.min() >= value - 1e-5
         exact += abs(holders.min() - value) < 1e-5  # unless a window of padding wins
     assert exact > len(filters) / 2
@@ -70,7 +70,7 @@ def test_a_filters_best_ngram_is_where_it_peaks_over_the_vocabulary(run):
 def test_the_ngram_map_groups_shared_ngrams_on_principal_axes(run):
     found = Convolution(load(run("char"))).ngram_map()
     groups = dict(zip(found.ngrams, found.groups, strict=True))
-    expected = {"^ca": "prefix", "ked$": "suffix", "ll-": "hyphenated", "ook": "other"}
+    expected = {"⟨ca": "prefix", "ked⟩": "suffix", "ll-": "hyphenated", "ook": "other"}
     assert {ngram: groups[ngram] for ngram in expected} == expected
     assert "afé" not in groups
     covariance = np.cov(found.points.T)

@@ -57,13 +57,14 @@ def test_a_score_depends_on_neither_neighbours_nor_batch_nor_cache(run, kind, mo
     monkeypatch.setattr(neural, "TILE_TOKENS", 8)
     monkeypatch.setattr(model, "BATCH_CHARS", 700)
     monkeypatch.setattr(word_cache, "MAX_ROWS", 4)
-    together = [score.log_prob for score in load(run(kind)).score(reversed(sentences))]
+    cold = load(run(kind), warm_up=False)
+    together = [score.log_prob for score in cold.score(reversed(sentences))]
     assert together[::-1] == pytest.approx(alone, rel=1e-5)
 
 
 def test_threads_can_share_a_model_whose_cache_overflows(run, monkeypatch):
     monkeypatch.setattr(word_cache, "MAX_ROWS", 5)
-    sentences, lm = awkward_sentences(20), load(run("spelling"))
+    sentences, lm = awkward_sentences(20), load(run("spelling"), warm_up=False)
     expected = [score.log_prob for score in lm.score(sentences)]
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(lambda sentence: lm.score(sentence)[0].log_prob, sentences))
