@@ -46,5 +46,8 @@ def one_line_errors() -> Iterator[None]:
     except (CharCNNError, OSError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
+    except MemoryError:
+        print("error: out of memory", file=sys.stderr)
+        raise SystemExit(1) from None
     except KeyboardInterrupt:
         raise SystemExit(130) from None

@@ -63,7 +63,8 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def write_json(path: Path, value: Any, indent: int | None = 2) -> None:
-    write_atomically(path, json.dumps(value, ensure_ascii=False, indent=indent).encode() + b"\n")
+    text = json.dumps(value, ensure_ascii=False, indent=indent) + "\n"
+    write_atomically(path, text.encode(errors="backslashreplace"))  # a path need not be Unicode
 
 
 @contextlib.contextmanager

@@ -11,6 +11,7 @@ import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,9 @@ class TextOptions:
         """The line's words, without `<s>` and without a closing `</s>`."""
         line = line.replace("\ufeff", "")
         line = unicodedata.normalize("NFC", line.lower() if self.lowercase else line)
-        words = _tokenizer()(line) if self.tokenize else line.split()
+        words = line.split()
+        if self.tokenize:
+            words = list(chain.from_iterable(map(_TOKENS.__getitem__, words)))
         if "s>" in line:
             words = [word for word in words if word != BOS]
             if words[-1:] == [EOS]:
@@ -49,10 +52,23 @@ class TextOptions:
         return words
 
 
+class _Tokens(dict[str, list[str]]):
+    """The tokens of each run of characters between spaces; short, early runs are remembered."""
+
+    def __missing__(self, run: str) -> list[str]:
+        tokens = _token_pattern().findall(run)
+        if len(run) <= 24 and len(self) < 200_000:
+            self[run] = tokens
+        return tokens
+
+
+_TOKENS = _Tokens()
+
+
 @functools.cache
-def _tokenizer() -> Callable[[str], list[str]]:
+def _token_pattern() -> Any:
     # With (?w), \b is the default word boundary of Unicode's annex 29.
-    return require("regex", "tokenize").compile(r"(?w)<unk>|</?s>|\S+?(?:\b|(?!\S))").findall
+    return require("regex", "tokenize").compile(r"(?w)<unk>|</?s>|.+?\b")
 
 
 def read_lines(path: str | Path, encoding: str = "utf-8", progress: bool = False) -> Iterator[str]:

@@ -134,6 +134,10 @@ class TrainConfig:
     dropouts: Dropouts = field(default_factory=Dropouts)
     ngram: NgramConfig = field(default_factory=NgramConfig)
 
+    def __post_init__(self) -> None:
+        if self.model != "ngram" and self.ngram != NgramConfig():
+            raise CharCNNError("--order, --smoothing and --delta need --model ngram")
+
     def flat(self) -> dict[str, Any]:
         """Every option by its own name, without the groups."""
         options: dict[str, Any] = {}

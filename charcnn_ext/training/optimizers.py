@@ -18,7 +18,7 @@ class SGD:
         self.parameters, self.clip = list(model.parameters()), options.clip
         self.tensors: dict[str, Tensor] = {}
 
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: float | Tensor) -> Tensor:
         """Update, drop the gradients, and return their norm before clipping."""
         return sgd_step(self.parameters, lr, self.clip)
 
@@ -42,10 +42,12 @@ class AdamW:
             }
             self.tensors |= {f"{name}.{key}": tensor for key, tensor in state.items()}
 
-    def step(self, lr: float) -> Tensor:
+    def step(self, lr: float | Tensor) -> Tensor:
         norm = clip_gradients(self.parameters, self.clip)
         for group in self.adamw.param_groups:
             group["lr"] = lr
+            # torch needs this inside a CUDA graph's capture, and warns of it outside one.
+            group["capturable"] = norm.is_cuda and torch.cuda.is_current_stream_capturing()
         self.adamw.step()
         self.adamw.zero_grad()
         return norm

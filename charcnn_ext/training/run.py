@@ -17,7 +17,7 @@ from charcnn_ext.models import saved
 from charcnn_ext.training.config import TrainConfig, differences
 
 OPTIONS, CHECKPOINT, METRICS = "training.json", "resume.safetensors", "metrics.jsonl"
-_LOCK = ".lock"
+_LOCK = ".train.lock"
 _RUN_FILES = (OPTIONS, CHECKPOINT, METRICS, saved.CONFIG, saved.VOCABULARY, saved.WEIGHTS)
 
 Row = dict[str, Any]

@@ -51,6 +51,7 @@ def test_auto_softmax_goes_by_the_vocabulary(runs, capsys, monkeypatch):
         ("--model huge", "char-small"),
         ("--filters 0", "--filters"),
         ("--order 0", "order"),
+        ("--order 3", "--model ngram"),
         ("--epoch-count 3", "--epoch-count"),
         ("--resume", "--out"),
         ("--data absent.txt", "absent.txt"),
