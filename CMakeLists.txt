@@ -50,6 +50,7 @@ function(add_cpu_backend name)
   add_backend(${name} $<TARGET_OBJECTS:cpu_bindings>
     csrc/cpu/char_conv.cpp
     csrc/cpu/cluster_softmax.cpp
+    csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
     csrc/cpu/gemm.cpp
     csrc/cpu/highway.cpp

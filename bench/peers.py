@@ -34,7 +34,7 @@ def highway(module: FusedHighway, x: Tensor) -> Tensor:
     for layer in module.layers:
         hidden, gate = layer(x).chunk(2, -1)
         ends = (hidden.relu(), x) if module.gate == "carry" else (x, hidden.relu())
-        x = torch.lerp(*ends, gate.sigmoid())
+        x = torch.lerp(*(end.to(gate.dtype) for end in ends), gate.sigmoid())
     return x
 
 

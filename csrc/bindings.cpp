@@ -15,6 +15,7 @@
 #include "cuda/machine.h"
 #else
 #include "cpu/machine.h"
+#include "dropout.h"
 #include "full_softmax.h"
 #include "linear.h"
 #include "lstm.h"
@@ -157,6 +158,7 @@ PYBIND11_MODULE(kernels, module) {
   module.def("obstacle", obstacle);
   module.attr("architectures") = CHARCNN_ARCHITECTURES;
 #else
+  bind(module, "dropout_mask", dropout_mask);
   bind(module, "matmul", matmul);
   bind(module, "full_softmax", full_softmax);
   bind(module, "lstm_forward", lstm_forward);

@@ -10,6 +10,7 @@ from charcnn_ext.models.context import State, build_context
 from charcnn_ext.models.encoder import Encoder
 from charcnn_ext.models.lexicon import Lexicon
 from charcnn_ext.nn import FullSoftmax, HierarchicalSoftmax
+from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.text import UNK
 
 GATE_BIAS = -2.0
@@ -91,7 +92,4 @@ class LanguageModel(nn.Module):
         return loss, state
 
     def _drop(self, x: Tensor, rate: float, shared_dim: int | None = None) -> Tensor:
-        if not (self.training and rate):
-            return x
-        shape = [1 if dim == shared_dim else size for dim, size in enumerate(x.shape)]
-        return x * torch.rand(shape, device=x.device).ge_(rate).div_(1 - rate)
+        return dropout(x, rate, shared_dim) if self.training else x

@@ -5,18 +5,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_features
-from charcnn_ext.ops.dispatch import uses_kernels
+from charcnn_ext.ops.dispatch import uses_kernels, uses_padding
+from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.ops.lstm import lstm
+from charcnn_ext.ops.padded import padded_lstm
 
 State = tuple[Tensor, Tensor]  # hidden and cell, each (layers, batch, units)
-
-
-def dropout(x: Tensor, p: float, variational: bool = False) -> Tensor:
-    """Dropout of (steps, batch, features); `variational` keeps one mask for all the steps."""
-    if p == 0:
-        return x
-    return x * F.dropout(torch.ones_like(x[:1]), p) if variational else F.dropout(x, p)
 
 
 class FusedLSTM(nn.LSTM):
@@ -55,7 +50,8 @@ class FusedLSTM(nn.LSTM):
             return self.recur(self.input_gates(x), index, state)
         if index is not None:
             x = F.embedding(index, x)
-        if not (self.training and (self.weight_dropout or self.variational)):
+        own_dropout = self.training and (self.weight_dropout or self.variational)
+        if not (own_dropout or uses_padding(weight)):
             return super().forward(x, state)
         return self._stack(lambda h, c: self._layer(0, x, h, c), shape[1], state)
 
@@ -82,7 +78,7 @@ class FusedLSTM(nn.LSTM):
         x, cell = first_layer(state[0][0], state[1][0])
         hiddens, cells = [x[-1]], [cell]
         for layer in range(1, self.num_layers):
-            x = dropout(x, self.dropout if self.training else 0.0, self.variational)
+            x = dropout(x, self.dropout if self.training else 0.0, 0 if self.variational else None)
             x, cell = self._layer(layer, x, state[0][layer], state[1][layer])
             hiddens.append(x[-1])
             cells.append(cell)
@@ -93,6 +89,8 @@ class FusedLSTM(nn.LSTM):
         weights[1] = self._recurrent_weight(layer)
         if uses_kernels(weights[1]):
             return lstm(self.input_gates(x, layer), None, hidden, cell, weights[1])
+        if uses_padding(weights[1]):
+            return padded_lstm(x, hidden, cell, weights)
         state = [hidden.unsqueeze(0), cell.unsqueeze(0)]
         x, _, cells = torch.lstm(x, state, weights, True, 1, 0.0, self.training, False, False)
         return x, cells[0]

@@ -54,7 +54,12 @@ class OutputLayer(nn.Module, ABC):
 
     def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The log-probability of each target (...), and 0 at `ignore_index`."""
-        return self._target_log_prob(*self._checked(hidden, target)).view(target.shape)
+        rows, targets, ignored = self._checked(hidden, target)
+        if torch.compiler.is_exporting() or torch.jit.is_tracing() or rows.is_meta:
+            # The shortcuts depend on the targets' values, which such a program does not know.
+            chosen = self._log_prob(rows).gather(1, targets.unsqueeze(1)).squeeze(1)
+            return chosen.masked_fill(ignored, 0).view_as(target)
+        return self._target_log_prob(rows, targets, ignored).view(target.shape)
 
     def nll(self, hidden: Tensor, target: Tensor, scale: float = 1.0) -> Tensor:
         """`scale` times the summed negative log-likelihood: the fastest loss to train on."""

@@ -11,6 +11,8 @@ from charcnn_ext.ops.activation import activate
 from charcnn_ext.ops.checks import check_range
 from charcnn_ext.ops.dispatch import Launch, widen
 
+_MAX_CUDA_CONVS = 32  # kMaxConvs in csrc/cuda/char_conv.cu
+
 
 class ConvOptions(NamedTuple):
     activation: str | None = "tanh"
@@ -29,7 +31,7 @@ def char_conv(
 ) -> Tensor:
     """int64 ids (words, length) -> (words, features). Each weight is (count, char_dim, width)."""
     # Dropout gives each occurrence of a character its own vector, so no table can stand for them.
-    if dropout > 0 or not dispatch.uses_kernels(embedding, cuda=True):
+    if dropout > 0 or not dispatch.uses_kernels(embedding, cuda=len(weights) <= _MAX_CUDA_CONVS):
         return char_conv_reference(ids, embedding, weights, biases, options, dropout)
     output, _ = _forward(
         ids,
@@ -54,8 +56,9 @@ def char_conv_reference(
 ) -> Tensor:
     activation, edge, padding_idx, mask_padding = options
     check_range(ids, "character id", embedding.shape[0])
-    widest = max([weight.shape[2] for weight in weights])
-    missing = torch.sym_max(widest - 2 * edge - ids.shape[1], 0)
+    length = ids.shape[1]  # a symbol under torch.export, a tensor under torch.jit.trace
+    larger: Any = torch.clamp_min if isinstance(length, Tensor) else torch.sym_max
+    missing = larger(length, max([weight.shape[2] for weight in weights]) - 2 * edge) - length
     if padding_idx is not None:
         ids, missing = F.pad(ids, (0, missing), value=padding_idx), 0
     x = F.embedding(ids, embedding, padding_idx)
@@ -66,26 +69,52 @@ def char_conv_reference(
         real = ids != padding_idx
         x = x.masked_fill(~real.unsqueeze(2), 0)
         blocked = _blocked_positions(real, edge)
-    x = F.pad(x.transpose(1, 2), (edge, edge + missing))
+    if isinstance(length, torch.SymInt):
+        # A program exported for any length would refuse the length that leaves a filter a single
+        # window, so it gets one more, which never counts.
+        if blocked is None:
+            blocked = ids.new_zeros(1, 1, x.shape[1] + missing + 2 * edge, dtype=torch.bool)
+        blocked, missing = F.pad(blocked, (0, 1), value=True), missing + 1
+    if _is_traced() or missing or not length:
+        x, edge = F.pad(x, (0, 0, edge, edge + missing)), 0
+    x = x.transpose(1, 2)
 
     pooled = []
     for weight, bias in zip(weights, biases, strict=True):
-        windows = F.conv1d(x, weight, bias)
         if blocked is None:
-            pooled.append(activate(windows.max(2).values, activation))
+            pooled.append(activate(_best_window(x, weight, bias, edge), activation))
         else:
-            excluded = F.max_pool1d(blocked, weight.shape[2], stride=1) > 0
-            best = windows.masked_fill(excluded, -torch.inf).max(2).values
-            pooled.append(activate(best, activation).masked_fill(excluded.all(2), 0))
+            excluded = _any_within(blocked, weight.shape[2])
+            windows = F.conv1d(x, weight, bias, padding=edge).masked_fill(excluded, -torch.inf)
+            best = activate(windows.max(2).values, activation)
+            pooled.append(best.masked_fill(excluded.all(2), 0))
     return torch.cat(pooled, 1)
 
 
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()
+
+
+def _best_window(x: Tensor, weight: Tensor, bias: Tensor, edge: int) -> Tensor:
+    if _is_traced() or not x.is_cpu:
+        return F.conv1d(x, weight, bias, padding=edge).max(2).values
+    # Faster on the CPU, since it stays channels-last; but pooling would fix a trace's length.
+    windows = F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, padding=(0, edge))
+    return F.max_pool2d(windows, (1, windows.shape[3])).flatten(1)
+
+
 def _blocked_positions(real: Tensor, edge: int) -> Tensor:
-    """(words, 1, length + 2 * edge): 1 at padding inside a word, and beyond `edge` from its ends."""
+    """(words, 1, length + 2 * edge): padding inside a word, and all beyond `edge` from its ends."""
     seen = real.cumsum(1)
     inside = (seen > 0) & ((seen < real.sum(1, keepdim=True)) | real)
-    near = F.max_pool1d(F.pad(inside.float().unsqueeze(1), (2 * edge, 2 * edge)), 2 * edge + 1, 1)
-    return 1 - near + F.pad((inside & ~real).float().unsqueeze(1), (edge, edge))
+    near = _any_within(F.pad(inside, (2 * edge, 2 * edge)), 2 * edge + 1)
+    return (~near | F.pad(inside & ~real, (edge, edge))).unsqueeze(1)
+
+
+def _any_within(flags: Tensor, width: int) -> Tensor:
+    """Whether each window along the last axis holds a flag."""
+    counts = F.pad(flags.cumsum(-1), (1, 0))
+    return counts[..., width:] > counts[..., :-width]
 
 
 def _fields(ids: Tensor, embedding: Tensor, weights: list[Tensor], *rest: Any) -> tuple:

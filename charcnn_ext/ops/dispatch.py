@@ -76,14 +76,33 @@ def reference_backend(enabled: bool = True) -> Iterator[None]:
         _choice.reference = before
 
 
-def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
-    """Whether an op should run its kernels on this tensor; `cuda` says that it has CUDA ones.
+def _wants_reference() -> bool:
+    """Exported and traced programs get the reference, so that they run without this package."""
+    return _choice.reference or torch.compiler.is_exporting() or torch.jit.is_tracing()
 
-    Exported and traced programs get the reference, so that they run without this package.
-    """
-    if _choice.reference or torch.compiler.is_exporting() or torch.jit.is_tracing():
+
+def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
+    """Whether an op should run its kernels on this tensor; `cuda` says that it has CUDA ones."""
+    if _wants_reference():
         return False
-    return tensor.is_cpu
+    if tensor.is_cpu:
+        return True
+    return (
+        cuda
+        and tensor.is_cuda
+        and tensor.dtype in native.CUDA_DTYPES
+        and native.runs_on_gpu(tensor.device.index)
+    )
+
+
+def uses_padding(weight: Tensor) -> bool:
+    """Whether a product or an LSTM with this weight should go through ops/padded.py."""
+    return (
+        weight.is_cuda
+        and weight.dtype != torch.float64
+        and torch.is_autocast_enabled("cuda")
+        and not _wants_reference()
+    )
 
 
 def wants_bf16() -> bool:

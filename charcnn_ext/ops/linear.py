@@ -8,12 +8,13 @@ from torch import Tensor
 
 from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.dispatch import Launch, widen
+from charcnn_ext.ops.padded import padded_linear
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, which is also the reference."""
     if not dispatch.uses_kernels(weight):
-        return F.linear(x, weight, bias)
+        return (padded_linear if dispatch.uses_padding(weight) else F.linear)(x, weight, bias)
     rows = x if x.dim() == 2 else as_rows(x)
     bias = None if bias is None else widen(bias)
     output = _linear(widen(rows), widen(weight), bias, dispatch.wants_bf16())
@@ -29,8 +30,9 @@ def as_rows(x: Tensor) -> Tensor:
 
 def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
     """A contiguous tensor, and whether the matrix is its transpose."""
-    if not matrix.is_contiguous() and matrix.t().is_contiguous():
-        return matrix.t(), True
+    # Not is_contiguous(): torch.compile cannot answer that for a count of distinct words.
+    if matrix.stride(0) == 1 and matrix.stride(1) != 1:
+        return matrix.t().contiguous(), True
     return matrix.contiguous(), False
 
 

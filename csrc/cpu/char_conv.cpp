@@ -11,33 +11,42 @@ namespace charcnn {
 namespace {
 
 constexpr int kMaxTileVectors = 4;
+constexpr Index kWordsAhead = 4;
 
 // The batch in terms of "slots", the rows of the table.
+//
+// Most words end in a long run of one slot, the batch's `tail_slot`. The table has one more row,
+// kTailSum, whose entry for a tap is the sum of the tail slot's entries from that tap on, so that
+// all the taps of a window that fall in such a run take one addition.
 struct Batch {
-  static constexpr std::int32_t kZeroSlot = 0, kMasked = -1;
+  static constexpr std::int32_t kZeroSlot = 0, kTailSum = 1, kFirstCharacter = 2, kMasked = -1;
 
-  // A word's windows lie within [begin, end). Positions [run_begin, run_end) hold one slot, so the
-  // first window inside them stands for all.
   struct Word {
-    std::int32_t begin, end, run_begin, run_end;
+    Index row;
+    std::int32_t begin, end;          // the windows lie within these positions
+    std::int32_t run_begin, run_end;  // these hold one slot, so one window inside stands for all
+    std::int32_t tail;                // from here to the end there is only the tail slot
     bool has_gaps;
   };
 
   Index stride;
   std::vector<std::int32_t> slots;  // (words, stride)
-  std::vector<Word> words;
-  std::vector<Index> ids{-1};  // of each slot
+  std::vector<Word> words;          // by length, which makes the loops over windows predictable
+  std::vector<Index> ids{-1, -1};   // of each slot
+  std::int32_t tail_slot = kZeroSlot;
 
   explicit Batch(const CharConv& conv)
       : stride(conv.padded_length()), slots(conv.words() * stride, kZeroSlot) {
     std::vector<std::int32_t> slot_of(conv.num_chars(), kZeroSlot);
+    const Index num_chars = conv.num_chars();
     const auto slot = [&](Index id) {
-      expect_in_range(id, "character id", slot_of.size());
+      if (id < 0 || id >= num_chars) expect_in_range(id, "character id", num_chars);
       if (slot_of[id] == kZeroSlot) slot_of[id] = ids.size(), ids.push_back(id);
       return slot_of[id];
     };
 
     const std::int32_t given = conv.ids.shape[1], length = conv.length(), edge = conv.conv_padding;
+    const std::int32_t end = stride;
     const Index padding = conv.padding_idx;
     words.reserve(conv.words());
     for (Index w = 0; w < conv.words(); ++w) {
@@ -52,18 +61,53 @@ struct Batch {
           has_gaps |= word[i] == padding;
           row[i] = word[i] == padding ? kMasked : slot(word[i]);
         }
-        words.push_back({first, first < last ? last + 2 * edge : first, -1, -1, has_gaps});
-      } else {
-        for (Index i = 0; i < given; ++i) row[i] = slot(word[i]);
-        if (padding >= 0 && given < length) std::fill(row + given, row + length, slot(padding));
-        std::int32_t run = std::max(length - 1, 0);
-        while (run > 0 && row[run - 1] == row[run]) --run;
-        words.push_back({0, length + 2 * edge, run + edge, length + edge, false});
+        words.push_back(
+            {w, first, first < last ? last + 2 * edge : first, end, end, end, has_gaps});
+        continue;
       }
+      const Index filler = given < length || given == 0 ? padding : word[given - 1];
+      std::int32_t run = given;
+      while (run > 0 && word[run - 1] == filler && filler >= 0) --run;
+      for (Index i = 0; i < run; ++i) row[i] = slot(word[i]);
+      const std::int32_t run_slot = filler >= 0 ? slot(filler) : kZeroSlot;
+      std::fill(row + run, row + length, run_slot);
+
+      words.push_back({w, 0, end, run + edge, length + edge, end, false});
+    }
+
+    std::stable_sort(words.begin(), words.end(), [](const Word& a, const Word& b) {
+      return std::min(a.end, a.run_begin) < std::min(b.end, b.run_begin);
+    });
+    if (words.empty() || edge > 0 || words[0].run_begin == end) return;
+    tail_slot = slots[words[0].row * stride + end - 1];
+    for (Word& word : words) {
+      if (slots[word.row * stride + end - 1] == tail_slot) word.tail = word.run_begin;
     }
   }
 
   Index characters() const { return ids.size(); }
+
+  // For each window of the word that can win, in order, calls begin(position), then tap(offset)
+  // with each of its entries in a table of the given shape, then finish(position).
+  template <class Begin, class Tap, class Finish>
+  CHARCNN_INLINE void for_each_window(Word word, Index width, Index columns, Begin begin, Tap tap,
+                                      Finish finish) const {
+    const std::int32_t* row = slots.data() + word.row * stride;
+    for (Index p = word.begin; p + width <= word.end; ++p) {
+      if (word.has_gaps && std::count(row + p, row + p + width, kMasked)) continue;
+      begin(p);
+      const Index before_tail = std::min(width, word.tail - p);
+      for (Index k = 0; k < before_tail; ++k) tap((row[p + k] * width + k) * columns);
+      if (before_tail < width) tap((kTailSum * width + before_tail) * columns);
+      finish(p);
+      if (p == word.run_begin) p = std::max(p, word.run_end - width);
+    }
+  }
+
+  // The row of a word that the loop over `words` will soon reach.
+  Index row_after(Index w) const {
+    return words[std::min<Index>(w + kWordsAhead, words.size() - 1)].row;
+  }
 };
 
 struct FilterTile {
@@ -75,7 +119,7 @@ struct FilterTile {
   Index columns;  // count, rounded up to whole vectors
 
   Index table_stride() const { return width * columns; }
-  Index cost() const { return (width + 2) * columns; }
+  Index cost() const { return (width + 5) * (columns + 16); }
 };
 
 // What both passes share: the tiles, and each thread's scratch memory.
@@ -96,8 +140,8 @@ class Plan {
         filters_(conv.char_dim() * conv.widest() * kMaxTileVectors * kLanes<T>, threads),
         tables_(batch.characters() * conv.widest() * kMaxTileVectors * kLanes<T>, threads) {
     const Index dim = conv.char_dim();
-    std::fill_n(embedded.part(), dim, T{0});
-    for (Index slot = 1; slot < batch.characters(); ++slot) {
+    std::fill_n(embedded.part(), Batch::kFirstCharacter * dim, T{0});
+    for (Index slot = Batch::kFirstCharacter; slot < batch.characters(); ++slot) {
       std::copy_n(conv.embedding.as<T>() + batch.ids[slot] * dim, dim,
                   embedded.part() + slot * dim);
     }
@@ -164,41 +208,71 @@ template <class T>
 using Positions = Vec<IntLike<T>>;
 
 template <class T>
+using Winners = typename VectorOf<std::uint16_t, kLanes<T>>::type;
+
+template <class T>
 void store_winners(std::uint16_t* to, Positions<T> positions, Index count) {
-  const auto narrow =
-      __builtin_convertvector(positions, typename VectorOf<std::uint16_t, kLanes<T>>::type);
+  const auto narrow = __builtin_convertvector(positions, Winners<T>);
   if (count >= kLanes<T>) {
     std::memcpy(to, &narrow, sizeof narrow);
   } else {
-    for (Index i = 0; i < count; ++i) to[i] = narrow[i];
+    std::memcpy(to, &narrow, count * sizeof *to);
+  }
+}
+
+// A whole vector, unless the array ends first.
+template <class T>
+Positions<T> load_winners(const std::uint16_t* from, const std::uint16_t* end) {
+  Winners<T> narrow{};
+  if (end - from >= kLanes<T>) {
+    std::memcpy(&narrow, from, sizeof narrow);
+  } else {
+    std::memcpy(&narrow, from, (end - from) * sizeof *from);
+  }
+  return __builtin_convertvector(narrow, Positions<T>);
+}
+
+// Calls body(number of vectors) with the tile's number as a constant, so that they fit registers.
+template <class T, class Body>
+void with_vectors(const FilterTile& tile, Body body) {
+  static_assert(kMaxTileVectors == 4);
+  switch (tile.columns / kLanes<T>) {
+    case 1:
+      return body(std::integral_constant<int, 1>{});
+    case 2:
+      return body(std::integral_constant<int, 2>{});
+    case 3:
+      return body(std::integral_constant<int, 3>{});
+    default:
+      return body(std::integral_constant<int, 4>{});
   }
 }
 
 template <class T, int Vectors>
-void pool_tile(const CharConv& conv, const Batch& batch, const FilterTile& tile, const T* table,
+void pool_tile(const CharConv& conv, const Batch& batch, FilterTile tile, const T* table,
                const T* bias) {
   constexpr Index lanes = kLanes<T>, columns = Vectors * lanes;
-  const Index width = tile.width, table_stride = tile.table_stride();
+  const Index words = conv.words(), features = conv.features();
+  const Activation activation = conv.activation;
+  T* const output = conv.output.as<T>();
+  std::uint16_t* const winners = conv.winners.as<std::uint16_t>();
 
-  for (Index w = 0; w < conv.words(); ++w) {
-    const Batch::Word word = batch.words[w];
-    const std::int32_t* slots = batch.slots.data() + w * batch.stride;
+  for (Index w = 0; w < words; ++w) {
     Vec<T> best[Vectors];
     Positions<T> winner[Vectors];
     bool found = false;
     for (int v = 0; v < Vectors; ++v) best[v] = Vec<T>{}, winner[v] = Positions<T>{} + kNoWindow;
 
-    for (Index p = word.begin; p + width <= word.end; ++p) {
-      if (word.has_gaps && std::count(slots + p, slots + p + width, Batch::kMasked)) continue;
-      Vec<T> sum[Vectors];
-      const T* entry = table + slots[p] * table_stride;
+    Vec<T> sum[Vectors];
+    const auto begin = [&](Index) {
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sum[v] = load(entry + v * lanes);
-      for (Index tap = 1; tap < width; ++tap) {
-        entry = table + slots[p + tap] * table_stride + tap * columns;
+      for (int v = 0; v < Vectors; ++v) sum[v] = Vec<T>{};
+    };
+    const auto add = [&](Index offset) {
 #pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sum[v] += load(entry + v * lanes);
-      }
+      for (int v = 0; v < Vectors; ++v) sum[v] += load(table + offset + v * lanes);
+    };
+    batch.for_each_window(batch.words[w], tile.width, columns, begin, add, [&](Index p) {
       const Positions<T> position = splat<IntLike<T>>(p);
       if (found) {
 #pragma GCC unroll 4
@@ -212,34 +286,69 @@ void pool_tile(const CharConv& conv, const Batch& batch, const FilterTile& tile,
         for (int v = 0; v < Vectors; ++v) best[v] = sum[v], winner[v] = position;
         found = true;
       }
-      if (p == word.run_begin) p = std::max(p, word.run_end - width);
-    }
+    });
 
     // tanh and ReLU never decrease, so one activation after the max is exact.
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      const Index at = w * conv.features() + tile.feature + v * lanes;
-      const Index count = tile.count - v * lanes;
-      const Vec<T> value = activate(conv.activation, best[v] + load(bias + v * lanes, count));
-      store(conv.output.as<T>() + at, found ? value : Vec<T>{}, count);
-      store_winners<T>(conv.winners.as<std::uint16_t>() + at, winner[v], count);
+      const Index at = batch.words[w].row * features + tile.feature + v * lanes;
+      const Index soon = batch.row_after(w) * features + tile.feature + v * lanes;
+      const Index count = v + 1 < Vectors ? lanes : tile.count - v * lanes;
+      __builtin_prefetch(output + soon, 1);
+      __builtin_prefetch(winners + soon, 1);
+      const Vec<T> value = activate(activation, best[v] + load(bias + v * lanes, count));
+      store(output + at, found ? value : Vec<T>{}, count);
+      store_winners<T>(winners + at, winner[v], count);
     }
   }
 }
 
-// Only the winning window has a gradient: it is added to that window's entries of the table.
-// Width is the tile's width where that is small enough to unroll, and otherwise 0.
-template <class T, int Width>
-void scatter_word(T* grad_table, const FilterTile& tile, const Index* offsets,
-                  const std::uint16_t* winners, const T* grads, Index last_window) {
-  const Index width = Width ? Width : tile.width, columns = tile.columns;
-  for (Index filter = 0; filter < tile.count; ++filter) {
-    if (winners[filter] > last_window) continue;
-    const Index* window = offsets + winners[filter];
-    const T grad = grads[filter];
-#pragma GCC unroll 8
-    for (Index tap = 0; tap < width; ++tap)
-      grad_table[window[tap] + tap * columns + filter] += grad;
+// Only the winning window has a gradient. Each window adds that of the filters it won to its
+// entries of the table, which is faster than following each filter to its window.
+template <class T, int Vectors>
+void scatter_tile(const CharConvBackward& op, const Batch& batch, FilterTile tile, T* grad_table,
+                  T* grad_bias) {
+  constexpr Index lanes = kLanes<T>, columns = Vectors * lanes;
+  const Index words = op.conv.words(), features = op.conv.features();
+  const Activation activation = op.conv.activation;
+  const T *output = op.conv.output.as<T>(), *grad_output = op.grad_output.as<T>();
+  const std::uint16_t* winners = op.conv.winners.as<std::uint16_t>();
+
+  Vec<T> sums[Vectors] = {};
+  for (Index w = 0; w < words; ++w) {
+    const Index first = batch.words[w].row * features + tile.feature;
+    const Index soon = batch.row_after(w) * features + tile.feature;
+    if (winners[first] == kNoWindow) continue;
+    Vec<T> grads[Vectors];
+    Positions<T> winner[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      const Index at = first + v * lanes, count = v + 1 < Vectors ? lanes : tile.count - v * lanes;
+
+      __builtin_prefetch(output + soon + v * lanes);
+      __builtin_prefetch(grad_output + soon + v * lanes);
+      __builtin_prefetch(winners + soon + v * lanes);
+      grads[v] =
+          activation_backward(activation, load(output + at, count), load(grad_output + at, count));
+      sums[v] += grads[v];
+      winner[v] = load_winners<T>(winners + at, winners + words * features);
+    }
+    if (!grad_table) continue;
+
+    Vec<T> won[Vectors];
+    const auto begin = [&](IntLike<T> p) {
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) won[v] = winner[v] == p ? grads[v] : Vec<T>{};
+    };
+    const auto add = [&](Index offset) {
+      T* entry = grad_table + offset;
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) store(entry + v * lanes, load(entry + v * lanes) + won[v]);
+    };
+    batch.for_each_window(batch.words[w], tile.width, columns, begin, add, [](Index) {});
+  }
+  for (int v = 0; grad_bias && v < Vectors; ++v) {
+    store(grad_bias + tile.first + v * lanes, sums[v], tile.count - v * lanes);
   }
 }
 
@@ -251,10 +360,15 @@ void forward(const Context& context, const CharConvForward& op) {
     const Index stride = tile.table_stride();
     plan.gemm.multiply({table, stride}, along_depth(plan.embedded.part(), dim),
                        across_depth(filters, stride), {plan.batch.characters(), stride, dim});
-    constexpr decltype(&pool_tile<T, 1>) kernels[kMaxTileVectors] = {
-        pool_tile<T, 1>, pool_tile<T, 2>, pool_tile<T, 3>, pool_tile<T, 4>};
-    kernels[tile.columns / kLanes<T> - 1](op.conv, plan.batch, tile, table,
-                                          op.biases[tile.conv].as<T>() + tile.first);
+    T* sums = table + Batch::kTailSum * stride;
+    std::copy_n(table + plan.batch.tail_slot * stride, stride, sums);
+    for (Index tap = tile.width - 1; tap > 0; --tap) {
+      add_scaled_to(sums + (tap - 1) * tile.columns, sums + tap * tile.columns, tile.columns);
+    }
+    with_vectors<T>(tile, [&](auto vectors) {
+      pool_tile<T, vectors>(op.conv, plan.batch, tile, table,
+                            op.biases[tile.conv].as<T>() + tile.first);
+    });
   });
 }
 
@@ -264,7 +378,7 @@ void backward(const Context& context, const CharConvBackward& op) {
   const Plan<T> plan(context, conv);
   const Batch& batch = plan.batch;
   const Index dim = conv.char_dim(), characters = batch.characters();
-  const Scratch<Index> offsets(batch.stride, plan.threads);
+
   const Scratch<T> grad_embedded(characters * dim, plan.threads);
   for (int t = 0; t < plan.threads; ++t) std::fill_n(grad_embedded.part(t), characters * dim, T{0});
 
@@ -273,32 +387,17 @@ void backward(const Context& context, const CharConvBackward& op) {
     const bool needs_table = grad_weight.present || op.grad_embedding.present;
     const Index stride = tile.table_stride();
     if (needs_table) std::fill_n(grad_table, characters * stride, T{0});
-    constexpr decltype(&scatter_word<T, 0>) kernels[] = {
-        scatter_word<T, 0>, scatter_word<T, 1>, scatter_word<T, 2>, scatter_word<T, 3>,
-        scatter_word<T, 4>, scatter_word<T, 5>, scatter_word<T, 6>, scatter_word<T, 7>};
-    const auto scatter = kernels[tile.width < 8 ? tile.width : 0];
-
-    T grads[kMaxTileVectors * kLanes<T>], sums[kMaxTileVectors * kLanes<T>] = {};
-    for (Index w = 0; w < conv.words(); ++w) {
-      const Batch::Word word = batch.words[w];
-      const Index at = w * conv.features() + tile.feature;
-      const std::uint16_t* winners = conv.winners.as<std::uint16_t>() + at;
-      if (winners[0] == kNoWindow) continue;
-      for (Index i = 0; i < tile.count; i += kLanes<T>) {
-        const Vec<T> grad =
-            activation_backward(conv.activation, load(conv.output.as<T>() + at + i, tile.count - i),
-                                load(op.grad_output.as<T>() + at + i, tile.count - i));
-        store(grads + i, grad);
-        store(sums + i, load(sums + i) + grad);
-      }
-      if (!needs_table) continue;
-      const std::int32_t* slots = batch.slots.data() + w * batch.stride;
-      Index* word_offsets = offsets.part(thread);
-      for (Index p = 0; p < word.end; ++p) word_offsets[p] = std::max(slots[p], 0) * stride;
-      scatter(grad_table, tile, word_offsets, winners, grads, word.end - tile.width);
+    with_vectors<T>(tile, [&](auto vectors) {
+      scatter_tile<T, vectors>(op, batch, tile, needs_table ? grad_table : nullptr,
+                               grad_bias.as<T>());
+    });
+    if (!needs_table) return;
+    T* sums = grad_table + Batch::kTailSum * stride;
+    for (Index tap = 1; tap < tile.width; ++tap) {
+      add_scaled_to(sums + tap * tile.columns, sums + (tap - 1) * tile.columns, tile.columns);
     }
+    add_scaled_to(grad_table + batch.tail_slot * stride, sums, stride);
 
-    if (grad_bias.present) std::copy_n(sums, tile.count, grad_bias.as<T>() + tile.first);
     if (op.grad_embedding.present) {
       plan.gemm.multiply(Output<T>{grad_embedded.part(thread), dim}.accumulating(),
                          along_depth(grad_table, stride), along_depth(filters, stride),
@@ -316,7 +415,7 @@ void backward(const Context& context, const CharConvBackward& op) {
   if (!op.grad_embedding.present) return;
   T* grad_embedding = op.grad_embedding.as<T>();
   std::fill_n(grad_embedding, op.grad_embedding.size(), T{0});
-  for (Index slot = 1; slot < characters; ++slot) {
+  for (Index slot = Batch::kFirstCharacter; slot < characters; ++slot) {
     if (batch.ids[slot] == conv.padding_idx) continue;
     for (int t = 0; t < plan.threads; ++t) {
       add_scaled_to(grad_embedding + batch.ids[slot] * dim, grad_embedded.part(t) + slot * dim,

@@ -10,7 +10,7 @@ namespace charcnn {
 namespace {
 
 constexpr Index kChunkTokens = 360;
-constexpr Index kBlockWords = 256;
+constexpr Index kBlockWords = 384;
 
 template <class T>
 class Pass {
@@ -27,7 +27,8 @@ class Pass {
         logits_(chunk_tokens_ * kStride, training_ ? blocks_ : threads_),
         normalisers_(chunk_tokens_, blocks_),
         totals_(chunk_tokens_),
-        grad_hidden_(op.grad_hidden.present ? chunk_tokens_ * op.dim() : 0, threads_) {}
+        grad_hidden_(op.grad_hidden.present ? chunk_tokens_ * op.dim() : 0, threads_),
+        packed_hidden_(op.grad_weight.present ? gemm_.packed_size(op.dim(), chunk_tokens_) : 0) {}
 
   void run() const {
     prefer_huge_pages(op_.grad_weight.data, op_.grad_weight.size() * sizeof(T));
@@ -40,6 +41,12 @@ class Pass {
         }
         team.barrier();
         for (Index row = mine.begin; row < mine.end; ++row) normalise(tokens.begin + row, row);
+        if (op_.grad_weight.present) {
+          const Range part = team.share(op_.dim(), kLanes<T>);
+          gemm_.pack(packed_hidden_.part(), part.begin,
+                     across_depth(hidden(tokens.begin) + part.begin, op_.dim()), part.size(),
+                     tokens.size());
+        }
         team.barrier();
         if (!training_) continue;
 
@@ -126,8 +133,8 @@ class Pass {
     }
     if (op_.grad_weight.present) {
       const Output<T> grad_weight{op_.grad_weight.as<T>() + words.begin * dim, dim};
-      gemm_.multiply(grad_weight.accumulating(accumulate), across_depth(grads, kStride),
-                     across_depth(hidden(tokens.begin), dim), {words.size(), dim, tokens.size()});
+      gemm_.multiply_packed(grad_weight.accumulating(accumulate), across_depth(grads, kStride),
+                            packed_hidden_.part(), {words.size(), dim, tokens.size()});
     }
   }
 
@@ -140,6 +147,7 @@ class Pass {
   const Scratch<Normaliser<T>> normalisers_;  // (tokens) for each block
   const Scratch<T> totals_;                   // (tokens)
   const Scratch<T> grad_hidden_;              // (tokens, dim) for each thread
+  const Scratch<T> packed_hidden_;
 };
 
 }  // namespace

@@ -14,6 +14,7 @@ constexpr Index kPanel = kTileVectors * kLanes<T>;
 
 constexpr Index kBlockWords = 384;    // depth of one pass over the output
 constexpr Index kBlockColumns = 768;  // at most; a packed block takes half of L2
+constexpr Index kRunsAhead = 8;       // how far packing fetches ahead
 constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
 constexpr Index kDotRows = 16;  // up to here, packing the right factor costs more than it saves
 
@@ -58,42 +59,59 @@ void with_precision([[maybe_unused]] bool bf16, Body body) {
 // Copies a factor as words, a square of vectors at a time, to address(line, word). The stored
 // vectors run along the depth or across it, and are padded with zeros.
 template <class T, class Precision, bool StoreAlongDepth, class Address>
-void repack(Factor<T> factor, Index lines, Index depth, Address address) {
+void repack(const Factor<T> factor, Index lines, Index depth, Address address) {
   constexpr Index lanes = kLanes<T>, pack = Precision::kPack;
   const Index words = ceil_div(depth, pack);
-  const auto read = [&](auto along, Index line, Index word) {
-    const T* from = along ? factor.data + line * factor.stride + word * pack
-                          : factor.data + word * pack * factor.stride + line;
-    return along ? Precision::load_along(from, depth - word * pack)
-                 : Precision::load_across(from, factor.stride, lines - line, depth - word * pack);
+  // The source is read as runs (lines, or words of the depth) of vectors. `whole` promises that a
+  // vector is away from the edges, which spares it every test.
+  const auto read = [=](auto along, auto whole, Index run,
+                        Index at) __attribute__((always_inline)) {
+    const T* from =
+        factor.data + (along ? run * factor.stride + at * pack : run * pack * factor.stride + at);
+    for (Index i = 0; i < pack; ++i) {
+      __builtin_prefetch(from + kRunsAhead * factor.stride + i * (along ? lanes : factor.stride));
+    }
+    return along ? Precision::load_along(from, whole ? lanes * pack : depth - at * pack)
+                 : Precision::load_across(from, factor.stride, whole ? lanes : lines - at,
+                                          whole ? pack : depth - run * pack);
   };
+  const auto write = [=](Index run, Index at, Vec<T> vector) __attribute__((always_inline)) {
+    store(StoreAlongDepth ? address(run, at) : address(at, run), vector);
+  };
+  constexpr std::true_type whole;
+  constexpr std::false_type at_edge;
 
   if (factor.depth_contiguous == StoreAlongDepth) {
-    for (Index outer = 0; outer < (StoreAlongDepth ? lines : words); ++outer) {
-      for (Index inner = 0; inner < (StoreAlongDepth ? words : lines); inner += lanes) {
-        const Index line = StoreAlongDepth ? outer : inner, word = StoreAlongDepth ? inner : outer;
-        store(address(line, word), read(std::bool_constant<StoreAlongDepth>{}, line, word));
-      }
+    constexpr std::bool_constant<StoreAlongDepth> along;
+    const Index runs = along ? lines : words, length = along ? words : lines;
+    for (Index run = 0; run < runs; ++run) {
+      const Index inside = along ? depth / pack : (run + 1) * pack <= depth ? lines : 0;
+      Index at = 0;
+      for (; at + lanes <= inside; at += lanes) write(run, at, read(along, whole, run, at));
+      for (; at < length; at += lanes) write(run, at, read(along, at_edge, run, at));
     }
     return;
   }
 
-  const Index outers = StoreAlongDepth ? words : lines, inners = StoreAlongDepth ? lines : words;
-  for (Index outer = 0; outer < outers; outer += lanes) {
-    for (Index inner = 0; inner < inners; inner += lanes) {
+  constexpr std::bool_constant<!StoreAlongDepth> along;
+  const Index runs = along ? lines : words, length = along ? words : lines;
+  for (Index run = 0; run < runs; run += lanes) {
+    for (Index at = 0; at < length; at += lanes) {
+      const Index line = along ? run : at, word = along ? at : run;
       Vec<T> square[lanes];
+      if (line + lanes <= lines && (word + lanes) * pack <= depth) {
 #pragma GCC unroll 16
-      for (Index i = 0; i < lanes; ++i) {
-        square[i] = outer + i >= outers ? Vec<T>{}
-                    : StoreAlongDepth   ? read(std::false_type{}, inner, outer + i)
-                                        : read(std::true_type{}, outer + i, inner);
-      }
-      transpose<T>(square);
+        for (Index i = 0; i < lanes; ++i) square[i] = read(along, whole, run + i, at);
+        transpose<T>(square);
 #pragma GCC unroll 16
-      for (Index i = 0; i < lanes; ++i) {
-        if (inner + i >= inners) break;
-        store(StoreAlongDepth ? address(inner + i, outer) : address(outer, inner + i), square[i]);
+        for (Index i = 0; i < lanes; ++i) write(at + i, run, square[i]);
+        continue;
       }
+      Vec<T> edge[lanes];
+      for (Index i = 0; i < lanes; ++i)
+        edge[i] = run + i < runs ? read(along, at_edge, run + i, at) : Vec<T>{};
+      transpose<T>(edge);
+      for (Index i = 0; i < std::min(lanes, length - at); ++i) write(at + i, run, edge[i]);
     }
   }
 }

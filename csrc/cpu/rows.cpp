@@ -37,18 +37,30 @@ Index unique_rows(const Context&, const UniqueRows& op) {
 void sum_rows(const Context& context, const SumRows& op) {
   const Index rows = op.values.shape[0], dim = op.values.shape[1], groups = op.sums.shape[0];
   const Index* index = op.index.as<Index>();
-  for (Index r = 0; r < rows; ++r) expect_in_range(index[r], "index", groups);
+  // Each group's rows as a linked list, so that a sum is finished in one visit.
+  std::vector<Index> first(groups, -1), next(rows);
+  for (Index r = rows; r-- > 0;) {
+    expect_in_range(index[r], "index", groups);
+    next[r] = std::exchange(first[index[r]], r);
+  }
 
   with_element_type(op.values, [&](auto zero) {
     using T = decltype(zero);
-    // Threads take turns by group, since the frequent words come first.
+    const T* values = op.values.as<T>();
+    // Threads take turns, since the frequent words come first.
+    constexpr Index kTurn = 16;
     parallel(threads_for(context, op.values.size() / 4), [&](const Team& team) {
-      T* sums = op.sums.as<T>();
-      for (Index g = team.thread; g < groups; g += team.size)
-        std::fill_n(sums + g * dim, dim, zero);
-      for (Index r = 0; r < rows; ++r) {
-        if (index[r] % team.size != team.thread) continue;
-        add_scaled_to(sums + index[r] * dim, op.values.as<T>() + r * dim, dim);
+      for (Index turn = team.thread * kTurn; turn < groups; turn += team.size * kTurn) {
+        for (Index g = turn; g < std::min(groups, turn + kTurn); ++g) {
+          T* sum = op.sums.as<T>() + g * dim;
+          if (first[g] < 0) {
+            std::fill_n(sum, dim, zero);
+            continue;
+          }
+          std::copy_n(values + first[g] * dim, dim, sum);
+          for (Index r = next[first[g]]; r >= 0; r = next[r])
+            add_scaled_to(sum, values + r * dim, dim);
+        }
       }
     });
   });

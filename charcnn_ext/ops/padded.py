@@ -1,0 +1,57 @@
+"""cuBLAS and cuDNN under autocast, at sizes that reach their fast paths.
+
+The paper's sizes (300, 525, 650, 1100) reach neither. Padding them with zeros changes no result.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ALIGNMENT = 8  # tensor cores read 16 bytes at a time
+_MIN_ROWS = 128  # with fewer, padding the weight costs about as much as the product
+# torch picks cuDNN's persistent kernel, which keeps the weights on the chip for all the steps, only
+# for a single float16 layer with sizes that are multiples of this, and an aligned batch.
+_LSTM_MULTIPLE = 128
+
+
+def padded_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """F.linear in the dtype of autocast."""
+    outputs, inputs = weight.shape
+    if x.numel() < _MIN_ROWS * inputs or outputs % _ALIGNMENT == inputs % _ALIGNMENT == 0:
+        return F.linear(x, weight, bias)
+    dtype = torch.get_autocast_dtype(x.device.type)
+    x, weight = _pad(x, dtype, _ALIGNMENT), _pad(weight, dtype, _ALIGNMENT, _ALIGNMENT)
+    bias = None if bias is None else _pad(bias, dtype, _ALIGNMENT)
+    return F.linear(x, weight, bias)[..., :outputs].contiguous()
+
+
+def padded_lstm(
+    x: Tensor,
+    hidden: Tensor,
+    cell: Tensor,
+    weights: list[Tensor],
+    dtype: torch.dtype = torch.float16,
+) -> tuple[Tensor, Tensor]:
+    """One layer: the output (steps, batch, units) and the last cell state, in the weights' dtype.
+
+    `weights` are nn.LSTM's four. An added unit has no input and so stays at zero.
+    """
+    batch, units = hidden.shape
+    gates = [weight.unflatten(0, (4, units)) for weight in weights]
+    parts = [_pad(gate, dtype, *[_LSTM_MULTIPLE] * (gate.dim() - 1)) for gate in gates]
+    # cuDNN wants all four in one buffer, in this order, and otherwise warns and copies them.
+    flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+    packed = [piece.view(-1, *part.shape[2:]) for piece, part in zip(flat, parts, strict=True)]
+    x, *state = (_pad(y, dtype, _ALIGNMENT, _LSTM_MULTIPLE) for y in (x, hidden[None], cell[None]))
+    with torch.autocast(x.device.type, enabled=False):
+        training = torch.is_grad_enabled()
+        x, _, cells = torch.lstm(x, state, packed, True, 1, 0.0, training, False, False)
+    wide = weights[0].dtype
+    return x[:, :batch, :units].to(wide).contiguous(), cells[0, :batch, :units].to(wide)
+
+
+def _pad(x: Tensor, dtype: torch.dtype, *multiples: int) -> Tensor:
+    """Cast, and extend the last dimensions with zeros to these multiples."""
+    pairs = zip(reversed(x.shape), reversed(multiples), strict=False)
+    padding = [side for size, multiple in pairs for side in (0, -size % multiple)]
+    return F.pad(x.to(dtype), padding) if any(padding) else x.to(dtype)
