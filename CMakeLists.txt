@@ -5,6 +5,8 @@ project(charcnn LANGUAGES CXX)
 
 set(CHARCNN_OUTPUT "${PROJECT_SOURCE_DIR}/charcnn_ext/_native" CACHE PATH "Where the modules go")
 option(CHARCNN_OPENMP "Thread the CPU kernels" ON)
+option(CHARCNN_CUDA "Build the CUDA kernels" OFF)
+set(CHARCNN_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST; empty for the default")
 option(CHARCNN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 
 set(CMAKE_CXX_STANDARD 17)
@@ -78,3 +80,52 @@ endif()
 # ARPA text conversion, which n-gram commands load without torch.
 add_backend(arpa csrc/ngram/arpa.cpp csrc/ngram/bindings.cpp)
 target_link_libraries(arpa PRIVATE pybind11::headers)
+
+# TORCH_CUDA_ARCH_LIST ("8.0;9.0+PTX", "Hopper") in CMake's terms ("80-real;90-real;90-virtual").
+function(cuda_architectures result list)
+  foreach(pair "Turing=7.5+PTX" "Ampere=8.0 8.6+PTX" "Ada=8.9+PTX" "Hopper=9.0+PTX"
+               "Blackwell=10.0 12.0+PTX")
+    string(REPLACE "=" ";" pair "${pair}")
+    string(REPLACE ${pair} list "${list}")
+  endforeach()
+  string(REGEX MATCHALL "[^ ,;]+" entries "${list}")
+  foreach(entry IN LISTS entries)
+    if(NOT entry MATCHES "^([0-9]+)\\.([0-9][af]?)(\\+PTX)*$")
+      message(FATAL_ERROR "TORCH_CUDA_ARCH_LIST: expected 8.0, 9.0+PTX or such, received ${entry}")
+    endif()
+    list(APPEND architectures ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-real)
+    if(CMAKE_MATCH_3)
+      list(APPEND architectures ${CMAKE_MATCH_1}${CMAKE_MATCH_2}-virtual)
+    endif()
+  endforeach()
+  list(REMOVE_DUPLICATES architectures)
+  set(${result} ${architectures} PARENT_SCOPE)
+endfunction()
+
+if(CHARCNN_CUDA)
+  enable_language(CUDA)
+  # Code for 8.0 also runs on 8.6 and 8.9. The driver compiles the PTX for any later card.
+  if(NOT CHARCNN_CUDA_ARCH_LIST)
+    set(CHARCNN_CUDA_ARCH_LIST "7.5 8.0 9.0+PTX")
+    if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+      string(APPEND CHARCNN_CUDA_ARCH_LIST " 10.0 12.0")
+    endif()
+  endif()
+  cuda_architectures(architectures "${CHARCNN_CUDA_ARCH_LIST}")
+  list(TRANSFORM architectures REPLACE "(.*)-real" "sm_\\1" OUTPUT_VARIABLE names)
+  list(TRANSFORM names REPLACE "(.*)-virtual" "compute_\\1")
+  list(JOIN names " " names)
+
+  add_bindings(cuda_bindings)
+  target_compile_definitions(cuda_bindings PRIVATE
+    CHARCNN_CUDA CHARCNN_DEVICE_ATTRIBUTE="is_cuda" CHARCNN_ARCHITECTURES="${names}")
+  add_backend(cuda $<TARGET_OBJECTS:cuda_bindings>
+    csrc/cuda/char_conv.cu
+    csrc/cuda/cluster_softmax.cu
+    csrc/cuda/highway.cu)
+  target_compile_definitions(cuda PRIVATE CHARCNN_CUDA)
+  # The runtime is static and private, so the module loads without a driver and beside any torch.
+  set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
+    CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
+  target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
+endif()

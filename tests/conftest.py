@@ -1,7 +1,9 @@
 import os
 from pathlib import Path
 
+import contract
 import pytest
+import shim
 import torch
 
 from charcnn_ext.ops import native
@@ -12,15 +14,47 @@ def _seeded():
     torch.manual_seed(0)
 
 
+GPU = pytest.param("gpu", marks=pytest.mark.gpu)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def _use_kernels(path, monkeypatch):
+    forget_cpu_module = native.cpu.cache_clear
+    if path == "shim":
+        shim.install(monkeypatch)
+    elif path == "gpu":
+        assert not native.cuda_obstacle(0)
+        monkeypatch.setattr(contract, "DEVICE", "cuda")
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # for a strict reference
+    elif path in native.usable_instruction_sets():
+        monkeypatch.setenv("CHARCNN_CPU", path)
+    else:
+        pytest.skip(f"{path} is not built, or this processor lacks it")
+    forget_cpu_module()
+    yield path
+    forget_cpu_module()
+
+
 @pytest.fixture(params=native.INSTRUCTION_SETS)
 def cpu_path(request, monkeypatch):
     """Runs a test on each build of the CPU kernels."""
-    if request.param not in native.usable_instruction_sets():
-        pytest.skip(f"{request.param} is not built, or this processor lacks it")
-    monkeypatch.setenv("CHARCNN_CPU", request.param)
-    native.cpu.cache_clear()
-    yield request.param
-    native.cpu.cache_clear()
+    yield from _use_kernels(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["shim", GPU])
+def cuda_path(request, monkeypatch):
+    """Runs a test on the CUDA kernels: under the host shim, and on a GPU."""
+    yield from _use_kernels(request.param, monkeypatch)
+
+
+@pytest.fixture(params=[*native.INSTRUCTION_SETS, "shim", GPU])
+def kernel_path(request, monkeypatch):
+    """Runs a test on every build of an op's kernels."""
+    yield from _use_kernels(request.param, monkeypatch)
 
 
 @pytest.fixture

@@ -4,6 +4,8 @@ import torch
 
 from charcnn_ext.ops import reference_backend
 
+DEVICE = "cpu"  # where the kernels under test run; the fixtures set it
+
 
 def strided(x):
     """The same values, not contiguous."""
@@ -11,14 +13,14 @@ def strided(x):
 
 
 def results(function, inputs, dtype):
-    """The outputs, then each input's gradient under fixed random output gradients."""
-    leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+    """The outputs, then each input's gradient under fixed random output gradients; on the CPU."""
+    leaves = [x.detach().to(DEVICE, dtype).requires_grad_() for x in inputs]
     outputs = function(*leaves)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
     weights = [torch.randn(y.shape, generator=generator).to(y) for y in outputs]
     grads = torch.autograd.grad(outputs, leaves, weights, materialize_grads=True)
-    return [x.detach().to_dense() for x in (*outputs, *grads)]
+    return [x.detach().to_dense().cpu() for x in (*outputs, *grads)]
 
 
 def error(value, exact):
@@ -50,6 +52,17 @@ def assert_bf16_is_close(function, inputs):
         ours = results(function, inputs, torch.float32)
     for value, truth in zip(ours, exact, strict=True):
         assert (value - truth).norm() <= 2**-7 * truth.norm()
+
+
+def assert_half_is_close(function, inputs, dtype):
+    """Half-precision data with float32 sums: each result is within a rounding or two of its norm."""
+    inputs = [x.to(dtype) for x in inputs]
+    with reference_backend():
+        exact = results(function, inputs, torch.float64)
+    ours = results(function, inputs, dtype)
+    assert all(grad.dtype == dtype for grad in ours[-len(inputs) :])
+    for value, truth in zip(ours, exact, strict=True):
+        assert (value - truth).norm() <= torch.finfo(dtype).eps * truth.norm()
 
 
 def assert_threads_agree(function, inputs, set_threads):

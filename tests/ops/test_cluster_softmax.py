@@ -5,6 +5,7 @@ import torch
 from contract import (
     assert_bf16_is_close,
     assert_gradcheck,
+    assert_half_is_close,
     assert_matches_reference,
     assert_nan_like_reference,
     assert_threads_agree,
@@ -13,7 +14,8 @@ from contract import (
 
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
 
-pytestmark = pytest.mark.usefixtures("cpu_path")
+every_path = pytest.mark.usefixtures("kernel_path")
+cpu_paths = pytest.mark.usefixtures("cpu_path")
 
 
 def case(tokens, dim, sizes, sparse=False, layout=lambda x: x):
@@ -21,13 +23,14 @@ def case(tokens, dim, sizes, sparse=False, layout=lambda x: x):
     offsets, targets = torch.tensor([0, *sizes]).cumsum(0), torch.randint(-1, words, (tokens,))
 
     def function(hidden, weight, bias):
-        clusters = Clusters(layout(weight), layout(bias), offsets, max(sizes))
-        return cluster_softmax(layout(hidden), clusters, layout(targets), sparse)
+        clusters = Clusters(layout(weight), layout(bias), offsets.to(bias.device), max(sizes))
+        return cluster_softmax(layout(hidden), clusters, layout(targets.to(bias.device)), sparse)
 
     inputs = [torch.randn(tokens, dim), torch.randn(words, dim) / dim**0.5, torch.randn(words)]
     return function, inputs
 
 
+@every_path
 @pytest.mark.parametrize("seed", range(30))
 def test_random_shapes(seed):
     rng = random.Random(seed)
@@ -37,24 +40,35 @@ def test_random_shapes(seed):
     assert_matches_reference(*case(tokens, dim, sizes, sparse, torch.clone if sparse else strided))
 
 
+@cpu_paths
 def test_bf16():
     assert_bf16_is_close(*case(300, 35, [100, 3, 41]))
 
 
+@cpu_paths
 def test_gradcheck():
     assert_gradcheck(*case(8, 3, [2, 1, 4]))
 
 
+@every_path
 def test_nan_stays_in_its_cluster():
     function, inputs = case(30, 5, [4, 4, 4])
     inputs[1][5, 0] = torch.nan
     assert_nan_like_reference(function, inputs)
 
 
+@every_path
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision(dtype):
+    assert_half_is_close(*case(200, 150, [140, 3, 41]), dtype)
+
+
+@cpu_paths
 def test_threads(set_threads):
     assert_threads_agree(*case(400, 70, [900, 5, 60, 200]), set_threads)
 
 
+@cpu_paths
 @pytest.mark.parametrize(
     ("offsets", "largest", "target", "message"),
     [
