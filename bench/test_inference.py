@@ -102,11 +102,11 @@ class Plain:
         return [self.vocabulary.words[i] for i in best.tolist()], values.exp(), state
 
 
-def variants():
+def variants(share=False):
     return {
-        "eager": Plain(),
-        "eager channels-last": Plain(peers.conv_channels_last),
-        "compiled": Plain(compiled=True),
+        "eager": Plain(share=share),
+        "eager channels-last": Plain(peers.conv_channels_last, share=share),
+        "compiled": Plain(compiled=True, share=share),
     }
 
 
@@ -129,7 +129,7 @@ def whole_job(benchmark, ours, method, small, large):
 
     name, plain = fastest(lambda plain: getattr(plain, method)(small))
     ours_cold = side(lambda job: torch.tensor(ours(NeuralModel(network()), job)))
-    sharing = side(getattr(Plain(peers.conv_channels_last, share=True), method))
+    sharing = side(getattr(variants(share=True)[name], method))
     plain_sides = {name: side(getattr(plain, method))}
     compare(benchmark, ours_cold, plain_sides, others={"sharing words": sharing}, rounds=2)
 

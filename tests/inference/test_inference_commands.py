@@ -5,15 +5,17 @@ import shlex
 import shutil
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from charcnn_ext import load
+import charcnn_ext
 from charcnn_ext.cli import COMMANDS, main
 
 ROOT = Path(__file__).parents[2]
+load = partial(charcnn_ext.load, warm_up=False)  # as the commands do, for the same rounding
 
 
 @pytest.fixture

@@ -100,6 +100,15 @@ def test_reads_other_toolkits_files(tmp_path, save):
         np.testing.assert_allclose(scores, expected, atol=1e-7)
 
 
+@pytest.mark.parametrize(("unigram", "log10_prob"), [("-inf\t<unk>", -99), ("-1\tother", -100)])
+def test_an_impossible_or_absent_unk_keeps_scores_finite(tmp_path, unigram, log10_prob):
+    path = tmp_path / "model.arpa"
+    path.write_text(FOREIGN.replace("-1.5\t<unk>", unigram), encoding="utf-8")
+    model, vocabulary = arpa.read_arpa(path)
+    scores = model.log_probs(vocabulary.ids(["thé", "</s>"])) / math.log(10)
+    np.testing.assert_allclose(scores, [log10_prob - 0.25, -0.75])
+
+
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
