@@ -1,14 +1,18 @@
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from charcnn_ext.nn import checkpoints, torch_layers
+from charcnn_ext.nn.checkpoints import File
 from charcnn_ext.nn.highway import FusedHighway
 from charcnn_ext.nn.linear import FusedLinear
+from charcnn_ext.nn.torch_layers import Conv, HighwayLayer
 from charcnn_ext.ops.activation import ACTIVATIONS
 from charcnn_ext.ops.char_conv import ConvOptions, char_conv
 from charcnn_ext.ops.checks import check_at_least, check_choice, check_integers
+from charcnn_ext.ops.dispatch import uses_kernels
 from charcnn_ext.ops.linear import as_rows
 from charcnn_ext.ops.rows import gather_rows, unique_rows
 
@@ -20,7 +24,8 @@ class FusedCharCNN(nn.Module):
 
     Embeds the characters, convolves them with `filters`, given as (width, count) pairs, takes the
     max over positions and applies `activation`; then `highway_layers` highway layers, and a
-    projection if `output_dim` is given.
+    projection if `output_dim` is given. `load_state_dict` also takes AllenNLP's and CharacterBERT's
+    keys.
 
     Args:
         padding_idx: as in nn.Embedding, this row gets no gradient. None makes every row learned.
@@ -68,7 +73,10 @@ class FusedCharCNN(nn.Module):
         self.conv_padding = conv_padding
         self.mask_padding = mask_padding
         self.char_dropout = char_dropout
-        self.embedding = nn.Embedding(num_chars, char_dim, padding_idx, **factory)
+        table = torch.empty(num_chars, char_dim, **factory)
+        self.embedding = nn.Embedding.from_pretrained(table, False, padding_idx)
+        if not table.is_meta:  # there, normal_ would spend a second importing the compiler
+            self.embedding.reset_parameters()
         self.convs = nn.ModuleList(
             nn.Conv1d(char_dim, count, width, padding=conv_padding, **factory)
             for width, count in self.filters
@@ -81,13 +89,124 @@ class FusedCharCNN(nn.Module):
             None if output_dim is None else FusedLinear(features, output_dim, **factory)
         )
 
+    @classmethod
+    def from_torch(
+        cls,
+        embedding: nn.Embedding | Tensor,
+        convs: Conv | Iterable[Conv],
+        *,
+        activation: str | None,
+        highway: nn.Linear | Iterable[HighwayLayer] = (),
+        gate: str | None = None,
+        gate_first: bool = False,
+        projection: nn.Linear | None = None,
+        length_axis: int | None = None,
+        padding_idx: int | None = None,
+        mask_padding: bool = False,
+        char_dropout: float = 0.0,
+    ) -> Self:
+        """An encoder with a copy of these layers' weights, frozen where they are.
+
+        The weights show neither `activation` nor `gate`, so those have no default.
+
+        Args:
+            embedding: an nn.Embedding, or its table alone.
+            highway, gate, gate_first: as for FusedHighway.from_torch.
+            length_axis: the axis of a Conv2d's kernel that runs along the word, 0 or 1. Needed
+                only when every kernel is square.
+            padding_idx: in place of the embedding's own.
+        """
+        layers = torch_layers.as_list(highway)
+        convolutions, parts = torch_layers.read_encoder(
+            embedding, convs, layers, gate_first, projection, length_axis
+        )
+        options: dict[str, Any] = {"gate": gate} if layers or gate else {}
+        if padding_idx is None:
+            padding_idx = getattr(embedding, "padding_idx", None)
+        num_chars, char_dim = parts["embedding.weight"][0].shape
+        module = cls(
+            num_chars,
+            char_dim,
+            convolutions.filters,
+            activation=activation,
+            padding_idx=padding_idx,
+            highway_layers=len(layers),
+            output_dim=None if projection is None else projection.out_features,
+            conv_padding=convolutions.padding,
+            mask_padding=mask_padding,
+            char_dropout=char_dropout,
+            device="meta",
+            **options,
+        )
+        torch_layers.adopt(module, parts)
+        # Convolutions kept in a plain list miss their model's eval(), and an embedding does not.
+        return module.train(getattr(embedding, "training", convolutions.training))
+
+    def to_torch(
+        self,
+        embedding: nn.Embedding | Tensor,
+        convs: Conv | Iterable[Conv],
+        *,
+        highway: nn.Linear | Iterable[HighwayLayer] = (),
+        gate: str | None = None,
+        gate_first: bool = False,
+        projection: nn.Linear | None = None,
+        length_axis: int | None = None,
+    ) -> None:
+        """Copy the weights into plain layers, described as for `from_torch`."""
+        layers = torch_layers.as_list(highway)
+        convolutions, parts = torch_layers.read_encoder(
+            embedding, convs, layers, gate_first, projection, length_axis
+        )
+        if convolutions.padding != self.conv_padding:
+            raise ValueError(
+                f"convs: expected padding {self.conv_padding}, received {convolutions.padding}"
+            )
+        state = self.state_dict()
+        if layers:
+            state |= self.highway.state_for_gate(gate, "highway.")
+        torch_layers.write_back(state, parts)
+
+    @classmethod
+    def from_elmo(cls, options: File | Mapping[str, Any], weights: File) -> Self:
+        """The encoder of a published ELMo model, from its JSON options and its HDF5 weights."""
+        state, activation = checkpoints.read_elmo(options, weights)
+        return cls._from_state(state, activation=activation, padding_idx=None, gate="carry")
+
+    @classmethod
+    def from_allennlp(
+        cls, state_dict: Mapping[str, Tensor], prefix: str = "", *, activation: str | None = "relu"
+    ) -> Self:
+        """The encoder under `prefix` in a state dict of AllenNLP's or CharacterBERT's."""
+        state, conventions = checkpoints.read_allennlp(state_dict, prefix)
+        return cls._from_state(state, activation=activation, **conventions)
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Tensor], **options: Any) -> Self:
+        module = cls(**checkpoints.sizes_of(state), **options, device="meta")
+        module.load_state_dict({key: tensor.to("meta") for key, tensor in state.items()})  # checks
+        torch_layers.adopt(module, {key: [tensor] for key, tensor in state.items()})
+        return module.requires_grad_()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        checkpoints.rename_encoder_keys(state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def reset_parameters(self) -> None:
+        layer: Any
+        for layer in (self.embedding, *self.convs, self.highway, self.projection):
+            if layer is not None:
+                layer.reset_parameters()
+
     def forward(self, ids: Tensor) -> Tensor:
         words = self._as_words(ids)
-        if self._dropout() > 0:
-            vectors = self.encode(words).clone()  # the caller may write into the result
-        else:
+        if uses_kernels(words) and not self._dropout():
             distinct, index = unique_rows(words)
             vectors = gather_rows(self.encode(distinct), index)
+        else:
+            vectors = self.encode(words)
+            if vectors.requires_grad and self.projection is None and not self.highway.layers:
+                vectors = vectors.clone()  # the gradient needs these, and the caller may write
         return vectors.view(*ids.shape[:-1], self.output_dim)
 
     def encode(self, words: Tensor) -> Tensor:
@@ -102,7 +221,7 @@ class FusedCharCNN(nn.Module):
             self.activation, self.conv_padding, embedding.padding_idx, self.mask_padding
         )
         weights: list[Any] = [conv.weight for conv in convs]
-        biases: list[Any] = [conv.bias for conv in convs]
+        biases = [torch_layers.bias_of(conv) for conv in convs]
         return char_conv(words.long(), embedding.weight, weights, biases, options, self._dropout())
 
     def _dropout(self) -> float:

@@ -1,6 +1,11 @@
+from collections.abc import Iterable
+from typing import Any, Self
+
 import torch
 from torch import Tensor, nn
 
+from charcnn_ext.nn import checkpoints, torch_layers
+from charcnn_ext.nn.torch_layers import HighwayLayer
 from charcnn_ext.ops.activation import ACTIVATIONS
 from charcnn_ext.ops.checks import check_at_least, check_choice, check_features
 from charcnn_ext.ops.highway import highway
@@ -9,11 +14,25 @@ from charcnn_ext.ops.linear import as_rows
 _GATE_BIASES = {"transform": -2.0, "carry": 1.0}  # both start by letting the input through
 
 
+class _Layer(nn.Linear):
+    """Holds one layer's weights. It sets its own gate bias, since tools reset layers one by one."""
+
+    def __init__(self, dim: int, gate_bias: float, **factory: Any) -> None:
+        self.gate_bias = gate_bias
+        super().__init__(dim, 2 * dim, **factory)
+
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        if self.bias is not None:
+            nn.init.constant_(self.bias[self.in_features :], self.gate_bias)
+
+
 class FusedHighway(nn.Module):
     """Highway layers: (..., dim) -> (..., dim).
 
     Each of `layers` maps dim to 2 * dim: the hidden half h first, the gate half g second.
     A "transform" gate gives g * h + (1 - g) * x, and a "carry" gate g * x + (1 - g) * h.
+    `load_state_dict` also takes the keys of AllenNLP's Highway.
     """
 
     def __init__(
@@ -37,18 +56,55 @@ class FusedHighway(nn.Module):
         self.gate = gate
         self.gate_bias = _GATE_BIASES[gate] if gate_bias is None else gate_bias
         self.layers = nn.ModuleList(
-            nn.Linear(dim, 2 * dim, device=device, dtype=dtype) for _ in range(num_layers)
+            _Layer(dim, self.gate_bias, device=device, dtype=dtype) for _ in range(num_layers)
         )
-        self._reset_gate_biases()
+
+    @classmethod
+    def from_torch(
+        cls,
+        layers: nn.Linear | Iterable[HighwayLayer],
+        *,
+        gate: str,
+        gate_first: bool = False,
+        activation: str | None = "relu",
+    ) -> Self:
+        """A highway with a copy of these layers' weights, frozen where they are.
+
+        Args:
+            layers: each a Linear(dim, 2 * dim), or a pair (hidden, gate) of Linear(dim, dim).
+            gate: "transform" or "carry". The weights do not show which, so there is no default.
+            gate_first: the gate is the first half, or the first of the pair.
+        """
+        given = torch_layers.as_list(layers)
+        check_at_least(1, layers=len(given))
+        parts = torch_layers.read_highway(given, gate_first)
+        dim = parts["layers.0.weight"][0].shape[1]
+        module = cls(dim, len(given), activation=activation, gate=gate, device="meta")
+        torch_layers.adopt(module, parts)
+        return module.train(torch_layers.as_list(given[0])[0].training)
+
+    def to_torch(
+        self, layers: nn.Linear | Iterable[HighwayLayer], *, gate: str, gate_first: bool = False
+    ) -> None:
+        """Copy the weights into plain layers, described as for `from_torch`."""
+        parts = torch_layers.read_highway(torch_layers.as_list(layers), gate_first)
+        torch_layers.write_back(self.state_for_gate(gate), parts)
+
+    def state_for_gate(self, gate: Any, prefix: str = "") -> dict[str, Tensor]:
+        """The state dict of the equal highway with this kind of gate."""
+        check_choice("gate", gate, tuple(_GATE_BIASES))
+        state = self.state_dict(prefix=prefix)
+        if gate == self.gate:
+            return state
+        return {key: checkpoints.other_gate(tensor) for key, tensor in state.items()}
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        checkpoints.rename_highway_keys(state_dict, prefix, self.gate)
+        super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def reset_parameters(self) -> None:
         for layer in self._linears():
             layer.reset_parameters()
-        self._reset_gate_biases()
-
-    def _reset_gate_biases(self) -> None:
-        for layer in self._linears():
-            nn.init.constant_(layer.bias[self.dim :], self.gate_bias)
 
     def _linears(self) -> list[nn.Linear]:
         return list(self.layers)  # type: ignore[arg-type]
@@ -60,7 +116,8 @@ class FusedHighway(nn.Module):
         check_features(x, "input", self.dim, layers[0].weight)
         rows = as_rows(x)
         for layer in layers:
-            rows = highway(rows, layer.weight, layer.bias, self.activation, self.gate == "carry")
+            bias = torch_layers.bias_of(layer)
+            rows = highway(rows, layer.weight, bias, self.activation, self.gate == "carry")
         return rows if x.dim() == 2 else rows.view(x.shape)
 
     def extra_repr(self) -> str:

@@ -10,9 +10,11 @@ def check_integers(ids: Tensor, name: str) -> None:
 
 
 def check_range(ids: Tensor, name: str, limit: int) -> None:
-    """Only on the CPU and outside a trace; elsewhere the look-up that follows fails in its place."""
+    """Only on the CPU and outside a trace; elsewhere the look-up that follows fails instead."""
     if (
         torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
         or type(ids) is not Tensor
         or not ids.is_cpu
         or not ids.numel()

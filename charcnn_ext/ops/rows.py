@@ -33,8 +33,11 @@ def _run_unique_rows(launch: Launch, ids: Tensor) -> tuple[Tensor, Tensor]:
     return distinct.resize_(count, ids.shape[1]), index
 
 
-def _fake_unique_rows(ids: Tensor) -> tuple[Tensor, Tensor]:
-    count = torch.library.get_ctx().new_dynamic_size()
+def _fake_unique_rows(ids: Any) -> tuple[Tensor, Tensor]:
+    # get_ctx().new_dynamic_size() would break the caller's graph unless fullgraph is set, and what
+    # follows the break would be compiled again for each count.
+    count = ids.fake_mode.shape_env.create_unbacked_symint()
+    torch._check(count >= 0)
     return ids.new_empty(count, ids.shape[1]), ids.new_empty(ids.shape[0])
 
 

@@ -1,13 +1,13 @@
 """Lists of words as the tensors that FusedCharCNN takes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from charcnn_ext.ops.checks import check_choice
 from charcnn_ext.text.spelling import Alphabet
 
 _WIDTH = 50
@@ -25,20 +25,20 @@ def char_ids(words: Iterable[str] | Iterable[Sequence[str]], scheme: Alphabet | 
     `scheme` is "elmo", "character-bert", or an Alphabet for the paper's spelling. A sentence that
     is shorter than the longest ends in rows of zeros.
     """
-    if not isinstance(scheme, Alphabet):
-        check_choice("scheme", scheme, (*_SPECIAL_WORDS, Alphabet))
-    items: list = list(words)
-    are_words = [isinstance(item, str) for item in items]
-    if isinstance(words, str) or any(are_words) != all(are_words or [False]):
-        raise TypeError("words: expected a list of words or a list of such lists; split text first")
-    flat = items if all(are_words) else list(chain.from_iterable(items))
+    if not isinstance(scheme, Alphabet) and scheme not in _SPECIAL_WORDS:
+        names = ", ".join(map(repr, _SPECIAL_WORDS))
+        raise ValueError(f"scheme: expected {names} or an Alphabet, received {scheme!r}")
+    items: list[Any] = list(words)
+    nested = bool(items) and all(isinstance(i, Sized) and not isinstance(i, str) for i in items)
+    flat = list(chain.from_iterable(items)) if nested else items
+    kinds = {kind.__name__ for kind in set(map(type, flat)) if not issubclass(kind, str)}
+    if kinds or isinstance(words, str):
+        received = f"an item of type {min(kinds)}" if kinds else "one str; split it into words"
+        raise TypeError(f"words: expected a list of str or of such lists, received {received}")
 
     numbers: dict[str, int] = {}  # each distinct word is spelt once; 0 is the absent word
     index = np.array([numbers.setdefault(word, len(numbers) + 1) for word in flat], dtype=np.int64)
-    for word in numbers:
-        if not isinstance(word, str):
-            raise TypeError(f"words: expected str, received {type(word).__name__}")
-    if not all(are_words):
+    if nested:
         lengths = np.array([len(sentence) for sentence in items])
         present = np.arange(lengths.max()) < lengths[:, None]
         index, flat_index = np.zeros(present.shape, dtype=np.int64), index
