@@ -77,8 +77,16 @@ def reference_backend(enabled: bool = True) -> Iterator[None]:
 
 
 def _wants_reference() -> bool:
-    """Exported and traced programs get the reference, so that they run without this package."""
-    return _choice.reference or torch.compiler.is_exporting() or torch.jit.is_tracing()
+    """Exported and traced programs get the reference, so that they run without this package.
+
+    So do torch.func's transforms, for which the kernels have no rules.
+    """
+    return (
+        _choice.reference
+        or torch.compiler.is_exporting()
+        or torch.jit.is_tracing()
+        or torch._C._are_functorch_transforms_active()
+    )
 
 
 def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
