@@ -22,8 +22,8 @@ class HierarchicalSoftmax(OutputLayer):
     Args:
         num_clusters: ceil(sqrt(num_classes)) unless given. The clusters are of equal size and
             random, unless `counts` or `clusters` is given.
-        counts: each word's frequency. Words of like frequency then share a cluster, so a batch
-            touches fewer clusters.
+        counts: each word's frequency. Words of like frequency then share a cluster, and the
+            frequent words' clusters are small, which is faster.
         clusters: each word's cluster; sizes may differ.
         sparse: as in nn.Embedding, the gradients of `weight` and `bias` hold only the rows that
             the batch touched.
@@ -140,10 +140,26 @@ def _assign(num_classes: int, num_clusters: int | None, counts: Any, clusters: A
     if not 1 <= num_clusters <= num_classes:
         raise ValueError(f"num_clusters: expected 1 to {num_classes}, received {num_clusters}")
     if counts is None:
-        ranks = torch.randperm(num_classes)
-    else:
-        frequencies = _per_word(counts, "counts", num_classes).double()
-        if not frequencies.min() >= 0:
-            raise ValueError(f"counts: expected at least 0, received {float(frequencies.min())}")
-        ranks = frequencies.argsort(descending=True, stable=True).argsort()
-    return ranks * num_clusters // num_classes
+        return torch.randperm(num_classes) * num_clusters // num_classes
+    frequencies = _per_word(counts, "counts", num_classes).double()
+    if not (frequencies.min() >= 0 and frequencies.isfinite().all()):
+        received = float(frequencies.min() if frequencies.min() < 0 else frequencies.max())
+        raise ValueError(f"counts: expected finite numbers of at least 0, received {received}")
+    return _by_frequency(frequencies, num_clusters)
+
+
+def _by_frequency(frequencies: Tensor, num_clusters: int) -> Tensor:
+    """Runs of the words by frequency, each with an equal sum of frequency ** 0.25.
+
+    Small clusters for frequent words save arithmetic, and small ones for rare words save memory
+    traffic. This exponent measured fastest among 0, 0.25 and 0.5.
+    """
+    frequencies, order = frequencies.sort(descending=True, stable=True)
+    masses, ranks = (
+        (frequencies + frequencies.mean() * 1e-6 + 1e-300) ** 0.25,
+        torch.arange(len(order)),
+    )
+    clusters = ((masses.cumsum(0) - masses) / masses.sum() * num_clusters).long()
+    clusters = clusters.maximum(ranks * num_clusters // len(order))  # against rounding
+    clusters = (clusters - ranks).cummin(0).values + ranks  # a heavy word must not skip a cluster
+    return clusters[order.argsort()]

@@ -9,6 +9,9 @@ from torch import Tensor
 
 from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.dispatch import Launch, needs_grad, widen
+from charcnn_ext.ops.recycling import Recycler
+
+_weight_gradients = Recycler()
 
 
 class Clusters(NamedTuple):
@@ -122,7 +125,7 @@ def _run_backward(
     compact: bool,
     bf16: bool,
 ) -> tuple[Tensor, Tensor]:
-    grads = hidden.new_empty(rows, hidden.shape[1]), hidden.new_empty(rows)
+    grads = _weight_gradients.empty((rows, hidden.shape[1]), hidden), hidden.new_empty(rows)
     softmax = tuple(tensor.contiguous() for tensor in (hidden, offsets, targets, residuals))
     arguments = (softmax, grad.contiguous(), compact, *grads)
     launch("cluster_softmax_backward", hidden.device, arguments, bf16)

@@ -92,8 +92,15 @@ def test_default_clusters_are_the_papers():
 
 
 def test_counts_group_words_of_like_frequency():
-    layer = HierarchicalSoftmax(4, 6, counts=[1, 90, 5, 80, 0, 7], num_clusters=3)
-    assert layer.clusters.tolist() == [2, 0, 1, 0, 2, 1]
+    layer = HierarchicalSoftmax(4, 6, counts=[1, 900, 5, 80, 0, 7], num_clusters=3)
+    assert layer.clusters.tolist() == [2, 0, 2, 1, 2, 1]
+
+
+@pytest.mark.parametrize("counts", [[0] * 7, [3] * 7, [1e12] + [1] * 6, [9] + [0] * 6])
+@pytest.mark.parametrize("num_clusters", [1, 3, 7])
+def test_counts_fill_every_cluster(counts, num_clusters):
+    layer = HierarchicalSoftmax(4, 7, counts=counts, num_clusters=num_clusters)
+    assert layer.clusters.unique().tolist() == list(range(num_clusters))
 
 
 @pytest.mark.parametrize("reference", [False, True])
