@@ -39,11 +39,11 @@ def padded_lstm(
     batch, units = hidden.shape
     gates = [weight.unflatten(0, (4, units)) for weight in weights]
     parts = [_pad(gate, dtype, *[_LSTM_MULTIPLE] * (gate.dim() - 1)) for gate in gates]
-    # cuDNN wants all four in one buffer, in this order, and otherwise warns and copies them.
-    flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
-    packed = [piece.view(-1, *part.shape[2:]) for piece, part in zip(flat, parts, strict=True)]
     x, *state = (_pad(y, dtype, _ALIGNMENT, _LSTM_MULTIPLE) for y in (x, hidden[None], cell[None]))
     with torch.autocast(x.device.type, enabled=False):
+        # cuDNN wants all four in one buffer, in this order, and otherwise warns and copies them.
+        flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
+        packed = [piece.view(-1, *part.shape[2:]) for piece, part in zip(flat, parts, strict=True)]
         training = torch.is_grad_enabled()
         x, _, cells = torch.lstm(x, state, packed, True, 1, 0.0, training, False, False)
     wide = weights[0].dtype

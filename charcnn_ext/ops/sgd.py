@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,13 +26,17 @@ def sgd_step(parameters: Iterable[Tensor], lr: float | Tensor, max_norm: float) 
             native.launch("add_scaled", norm.device, (parameters, values, rows, scale))
             torch.autograd.graph.increment_version(parameters)
     else:
-        finite, scale = norm.isfinite(), -lr * _clip_factor(norm, max_norm)
+        finite, rate = norm.isfinite(), lr * _clip_factor(norm, max_norm)
+        together = []
         for parameter, index, value in zip(parameters, rows, values, strict=True):
-            change = torch.where(finite, value * scale, 0)
-            if index is None:
-                parameter.add_(change)
+            if index is not None:
+                parameter.index_add_(0, index, torch.where(finite, value * -rate, 0))
+            elif _is_fusable(parameter) and _is_fusable(value) and value.device == norm.device:
+                together.append(parameter)
             else:
-                parameter.index_add_(0, index, change)
+                parameter.sub_(torch.where(finite, value * rate, 0))
+        if together:
+            _fused_step(together, rate.float(), (~finite).float())
     for parameter in parameters:
         parameter.grad = None
     return norm
@@ -42,11 +47,22 @@ def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     """Scale the gradients in place to a global norm of at most `max_norm`. Returns the old norm."""
     _, _, values = _gradients(parameters)
     norm = _norm(values)
-    if not norm.is_cpu or not norm <= max_norm:
-        factor = _clip_factor(norm, max_norm)
-        for value in values:
-            value.mul_(factor)
+    if values and (not norm.is_cpu or not norm <= max_norm):
+        torch._foreach_mul_(values, _clip_factor(norm, max_norm))
     return norm
+
+
+def _is_fusable(x: Tensor) -> bool:
+    return (x.is_cuda or x.is_cpu) and x.dtype == torch.float32 and x.is_contiguous()
+
+
+def _fused_step(parameters: list[Tensor], rate: Tensor, skip: Tensor) -> None:
+    """torch's fused SGD: one launch, which reads the rate, and whether to skip, on the device."""
+    grads: Any = [parameter.grad for parameter in parameters]
+    plain: dict[str, Any] = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0)
+    plain |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
+    torch._fused_sgd_(parameters, grads, [], lr=rate, found_inf=skip, **plain)
+    torch.autograd.graph.increment_version(parameters)
 
 
 def _gradients(

@@ -1,4 +1,4 @@
-"""The training step on a GPU, where launching its few hundred kernels would take most of the time."""
+"""The training step on a GPU, where launching its many kernels would take most of the time."""
 
 from collections.abc import Callable
 
@@ -10,6 +10,8 @@ from charcnn_ext.text import Streams
 
 DEVICE_BYTES = 1 << 30  # for the text; a longer one is moved there a part at a time
 EAGER_STEPS = 3  # in which cuBLAS, cuDNN and the allocator set themselves up
+
+Work = Callable[[], None]
 
 
 class DeviceBatches:
@@ -57,7 +59,7 @@ class Replayed:
     never wait for the device.
     """
 
-    def __init__(self, work: Callable[[], None]) -> None:
+    def __init__(self, work: Work) -> None:
         self.work = work
         self.calls = 0
         self.stream = torch.cuda.Stream()

@@ -1,12 +1,15 @@
 """One optimisation step. Nothing in it waits for the device."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from charcnn_ext.models.neural import LanguageModel
-from charcnn_ext.ops import unique_rows
+from charcnn_ext.ops import dispatch, unique_rows
 from charcnn_ext.text import Streams
+from charcnn_ext.training.graph import DeviceBatches, Replayed, Work
 from charcnn_ext.training.optimizers import Optimizer
 
 
@@ -45,10 +48,37 @@ class Step:
         self.network: nn.Module = model
         if distributed:
             self.network = nn.parallel.DistributedDataParallel(model)
+        self._batches: DeviceBatches | None = None
+        if features.is_cuda:
+            # The reference of the hierarchical softmax reads its clusters' sizes back.
+            waits = model.config.softmax == "hierarchical" and not dispatch.uses_kernels(
+                model.output.weight, cuda=True
+            )
+            self.keep_on_device(None if waits or distributed else Replayed)
+
+    def keep_on_device(self, replayer: Callable[[Work], Work] | None) -> None:
+        """From now on read the batch and the rate from fixed tensors, as a CUDA graph must."""
+        batches = self._batches = DeviceBatches(self.streams, self.features.device)
+        self._lr = self.features.new_zeros((), dtype=torch.float32)
+
+        def work() -> None:
+            words = self.features.index_select(0, batches.words)
+            self._train((words, batches.index, batches.targets), self._lr)
+
+        self._work = replayer(work) if replayer else work
 
     def __call__(self, batch: int, lr: float) -> None:
-        inputs = place_batch(self.streams[batch], self.features)
-        with torch.autocast(self.features.device.type, torch.bfloat16, enabled=self.bf16):
+        if self._batches is None:
+            self._train(place_batch(self.streams[batch], self.features), lr)
+        else:
+            self._batches.select(batch)
+            self._lr.fill_(lr)
+            self._work()
+
+    def _train(self, inputs: tuple[Tensor, Tensor, Tensor], lr: float | Tensor) -> None:
+        # A graph cannot use autocast's cache of cast weights.
+        device = self.features.device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.bf16, cache_enabled=False):
             loss, state = self.network(*inputs, self.state)
         loss.backward()
         norm = self.optimizer.step(lr)
