@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kThreads) mark_characters(const Spelling batch
   if (thread_in_grid() >= batch.words * batch.given) return;
   const Index id = batch.ids[thread_in_grid()];
   CHARCNN_ASSERT(id >= 0 && id < batch.num_chars, "character id out of range");
-  // Reading first keeps most threads from queueing at the same few addresses.
-  if (!batch.slot_of[id]) atomicExch(batch.slot_of + id, 1);
+  // All write the same value. A warp's stores to one address merge; atomics would queue.
+  if (!batch.slot_of[id]) batch.slot_of[id] = 1;
 }
 
 // One block.

@@ -55,7 +55,7 @@ def assert_bf16_is_close(function, inputs):
 
 
 def assert_half_is_close(function, inputs, dtype):
-    """Half-precision data with float32 sums: each result is within a rounding or two of its norm."""
+    """Half-precision data with float32 sums: each result is within rounding of its norm."""
     inputs = [x.to(dtype) for x in inputs]
     with reference_backend():
         exact = results(function, inputs, torch.float64)

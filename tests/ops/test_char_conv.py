@@ -165,7 +165,7 @@ def test_bad_ids(ids, error, message, reference):
 
 @cpu_paths
 def test_word_past_the_limit_is_refused():
-    with pytest.raises(IndexError, match="word length .* expected 0 to 65535, received 70000"):
+    with pytest.raises(IndexError, match=r"word length .* expected 0 to 65535, received 70000"):
         FusedCharCNN(9)(torch.ones(1, 70000, dtype=torch.int64))
 
 

@@ -73,14 +73,10 @@ inline unsigned __ballot_sync(unsigned mask, bool vote, int line = __builtin_LIN
 
 // Threads take turns only at barriers and shuffles, so every update is atomic.
 template <class T>
-T atomicExch(T* address, T value) {
-  std::swap(*address, value);
-  return value;
-}
-
-template <class T>
 T atomicAdd(T* address, T value) {
-  return atomicExch(address, *address + value);
+  const T before = *address;
+  *address = before + value;
+  return before;
 }
 
 template <class T>
