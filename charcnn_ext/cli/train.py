@@ -4,11 +4,13 @@ import argparse
 import contextlib
 import dataclasses
 import json
+import typing
 from collections.abc import Sequence
 
 from charcnn_ext.cli.arguments import one_line_errors, parse
 from charcnn_ext.training import Interrupted, TrainConfig, configure, train
-from charcnn_ext.training.recipes import PRESETS, RECIPES
+from charcnn_ext.training.config import Recipe
+from charcnn_ext.training.recipes import PRESETS
 
 
 def main(argv: Sequence[str]) -> None:
@@ -30,7 +32,8 @@ def _defaults(argv: Sequence[str]) -> TrainConfig:
     """A few flags choose the defaults of all others. The full parser reports any mistakes."""
     early = argparse.ArgumentParser(add_help=False, allow_abbrev=False, exit_on_error=False)
     early.add_argument("--model", choices=PRESETS)
-    early.add_argument("--recipe", choices=RECIPES)
+    early.add_argument("--recipe", choices=typing.get_args(Recipe))
+    early.add_argument("--epochs", type=int)
     early.add_argument("--out")
     early.add_argument("--init-from", "--init_from")
     early.add_argument("--resume", action="store_true")

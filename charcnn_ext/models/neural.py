@@ -12,6 +12,7 @@ from charcnn_ext.models.lexicon import Lexicon
 from charcnn_ext.nn import FullSoftmax, HierarchicalSoftmax
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.text import UNK
+from charcnn_ext.text.spelling import PAD
 
 GATE_BIAS = -2.0
 
@@ -59,6 +60,24 @@ class LanguageModel(nn.Module):
                 module.weight[module.padding_idx] = 0
         for layer in self.encoder.highway.layers:
             layer.bias[self.config.vector_size :] += GATE_BIAS
+
+    @torch.no_grad()
+    def give_head_start(self) -> None:
+        """Begin with the words' frequencies in the output, and with characters far apart.
+
+        From small uniform weights all words look alike, and the first steps spend the context
+        network on imitating a bias.
+        """
+        counts = torch.from_numpy(self.lexicon.vocabulary.counts + 1.0).float()
+        output = self.output
+        if isinstance(output, HierarchicalSoftmax):
+            totals = torch.bincount(output.clusters, counts)
+            output.cluster_bias.copy_(totals.log() - totals.log().mean())
+            output.bias[output.word_rows] = counts.log() - counts.log().mean()
+        else:
+            output.bias.copy_(counts.log() - counts.log().mean())
+        if self.encoder.chars is not None:
+            self.encoder.chars.embedding.weight[PAD + 1 :].uniform_(-1, 1)
 
     def input_features(self, words: Sequence[str]) -> Tensor:
         """The encoder's features of words in running text, where a rare one may be `<unk>`."""

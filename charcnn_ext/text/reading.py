@@ -79,6 +79,8 @@ def read_lines(path: str | Path, encoding: str = "utf-8", progress: bool = False
     from_stdin = path == "-"
     name = "standard input" if from_stdin else str(path)
     remedy = "save it as UTF-8, or name its encoding with --encoding (utf-16, utf-16-le, cp1252...)"
+    if from_stdin and sys.stdin is None:
+        raise CharCNNError("cannot read standard input: it is closed")
     try:
         with ExitStack() as stack:
             raw = sys.stdin.buffer if from_stdin else stack.enter_context(Path(path).open("rb"))

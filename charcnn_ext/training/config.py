@@ -71,6 +71,8 @@ class Optimization:
     """Validate and save the weights averaged over about this share of the steps so far."""
     init_scale: float = 0.05
     """Parameters start uniform between minus and plus this."""
+    head_start: bool = False
+    """Start the output's biases at the words' log-frequencies, and characters in U[-1, 1]."""
     clustering: Literal["usage", "counts", "random"] = "usage"
     """How the hierarchical softmax groups words."""
     seed: int = 0
@@ -83,7 +85,7 @@ class Optimization:
         check_range(self, "average", 0, 1)
         check_range(self, "seed", 0, 2**32)
         if self.weight_decay and self.optimizer == "sgd":
-            raise CharCNNError("--weight-decay needs --optimizer adamw")
+            raise CharCNNError("--optimizer sgd needs --weight-decay 0")
 
 
 @dataclass(frozen=True)
@@ -120,7 +122,7 @@ class RunConfig:
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """Train a language model. The defaults shown are those of the --model and --recipe given."""
+    """Train a language model. The defaults shown are those of the flags given with --help."""
 
     model: Preset = "char-small"
     """The preset that sets the defaults of the other options."""

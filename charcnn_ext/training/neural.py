@@ -175,6 +175,8 @@ def _build_model(config: TrainConfig, origin: Origin, world: World) -> LanguageM
     else:
         torch.manual_seed(config.optimization.seed)
         model.initialize(config.optimization.init_scale)
+        if config.optimization.head_start:
+            model.give_head_start()
     return model.to(world.device)
 
 

@@ -15,6 +15,15 @@ Options = dict[str, Any]
 _WORDS: Options = {"encoder": "word", "highway_layers": 0}
 _SMALL: Options = {"word_dim": 200, "hidden_size": 200}
 _LARGE: Options = {"word_dim": 650, "hidden_size": 650}
+_ADAMW: Options = {
+    "optimizer": "adamw",
+    "schedule": "linear",
+    "warmup_steps": 200,
+    "weight_decay": 0.1,
+    "head_start": True,
+}
+# The paper has no recipe for the two older models, and SGD at its rates does not suit them.
+_OLDER = _WORDS | _ADAMW | {"num_layers": 1, "epochs": 12, "dropout": 0.3, "input_dropout": 0.3}
 PRESETS: dict[str, Options] = {
     "char-small": {},
     "char-large": {
@@ -26,25 +35,11 @@ PRESETS: dict[str, Options] = {
     "word-large": _WORDS | _LARGE,
     "morph-small": _WORDS | _SMALL | {"encoder": "morph"},
     "morph-large": _WORDS | _LARGE | {"encoder": "morph"},
-    "window": _WORDS | {"context": "window", "num_layers": 1, "lr": 0.5, "input_dropout": 0.2},
-    "rnn": _WORDS | {"context": "rnn", "num_layers": 1, "lr": 0.25, "input_dropout": 0.2},
+    "window": _OLDER | {"context": "window", "window": 6, "lr": 0.002},
+    "rnn": _OLDER | {"context": "rnn", "lr": 0.002},
     "ngram": {},
 }
-
-_TUNED: Options = {
-    "optimizer": "adamw",
-    "lr": 0.002,
-    "schedule": "linear",
-    "warmup_steps": 200,
-    "weight_decay": 0.1,
-    "average": 0.1,
-    "dropout": 0.3,
-    "input_dropout": 0.1,
-    "weight_dropout": 0.2,
-    "variational": True,
-    "spell_rare": True,
-}
-RECIPES: dict[str, Options] = {"paper": {}, "tuned": _TUNED}
+TUNED_EPOCHS = 50
 FINE_TUNING_LR_FACTOR = 0.25
 
 
@@ -77,8 +72,22 @@ def _resumes(options: Options) -> bool:
 
 
 def _preset_defaults(model: str, options: Options) -> Options:
-    recipe = options.get("recipe", "paper")
-    return {"model": model} | PRESETS.get(model, {}) | RECIPES.get(recipe, {})
+    recipe = _tuned(model, options.get("epochs")) if options.get("recipe") == "tuned" else {}
+    return {"model": model} | recipe | PRESETS.get(model, {})
+
+
+def _tuned(model: str, epochs: object) -> Options:
+    """A shorter run has less time to overfit, so it gets less dropout; a large model gets more."""
+    is_large = model.endswith("large")
+    length = epochs / TUNED_EPOCHS if isinstance(epochs, int) and epochs > 0 else 1
+    strength = min(1, length) ** 0.5 * (1.35 if is_large else 1)
+    rates = {"dropout": 0.4, "input_dropout": 0.3, "weight_dropout": 0.4, "word_dropout": 0.08}
+    return (
+        _ADAMW
+        | {"epochs": TUNED_EPOCHS, "lr": 0.0015 if is_large else 0.003, "average": 0.1}
+        | {name: round(rate * strength, 2) for name, rate in rates.items()}
+        | {"variational": True, "spell_rare": True}
+    )
 
 
 def _fine_tuning_defaults(options: Options) -> Options:

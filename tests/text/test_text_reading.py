@@ -78,6 +78,9 @@ def test_standard_input_is_utf8_whatever_the_locale_and_stays_open(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(CLEAN.encode()), "ascii"))
     assert tokens(read_lines("-")) == TOKENS
     assert not sys.stdin.closed
+    monkeypatch.setattr(sys, "stdin", None)
+    with pytest.raises(CharCNNError, match="standard input: it is closed"):
+        list(read_lines("-"))
 
 
 def test_empty_lines_can_be_sentences():

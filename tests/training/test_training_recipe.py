@@ -8,12 +8,13 @@ from torch import nn
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.models.saved import load_model
 from charcnn_ext.text import EOS_ID, Streams, TextOptions, load_corpus
-from charcnn_ext.training import loop
+from charcnn_ext.training import configure, loop
 from charcnn_ext.training.clustering import cluster_by_usage
 from charcnn_ext.training.optimizers import Average
 from charcnn_ext.training.recipes import PRESETS
 
 QUICK = {"optimizer": "adamw", "lr": 0.03, "init_scale": 0.3, "dropout": 0.1, "epochs": 3}
+QUICK |= {"warmup_steps": 0}
 
 
 def script_validation(monkeypatch, perplexities):
@@ -70,6 +71,23 @@ def test_the_reference_backend_tracks_the_kernels(runs, softmax):
     for fused, reference in zip(runs.metrics("fused"), runs.metrics("reference"), strict=True):
         for name in fused.keys() & {"train_ppl", "valid_ppl", "test_ppl"}:
             assert fused[name] == pytest.approx(reference[name], rel=1e-4)
+
+
+@pytest.mark.parametrize("softmax", ["full", "hierarchical"])
+def test_a_head_start_is_the_unigram_model(runs, softmax):
+    result = runs.train(softmax=softmax, head_start=True, init_scale=1e-6, lr=1e-12, max_steps=1)
+    model, lexicon = load_model(result.folder)
+    counts = torch.from_numpy(lexicon.vocabulary.counts + 1.0).float()
+    torch.testing.assert_close(model.output.log_prob(torch.zeros(12)).exp(), counts / counts.sum())
+    assert not model.encoder.chars.embedding.weight[0].any()
+
+
+def test_tuned_dropout_follows_the_length_of_the_run_unless_given():
+    def dropout(**options):
+        return configure(recipe="tuned", **options).dropouts.dropout
+
+    assert dropout(epochs=8) < dropout() == dropout(epochs=200) < dropout(model="char-large")
+    assert dropout(epochs=8, dropout=0.7) == 0.7
 
 
 def test_bf16_stays_close_to_fp32(runs):
