@@ -10,6 +10,7 @@ from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.activation import activate
 from charcnn_ext.ops.checks import check_range
 from charcnn_ext.ops.dispatch import Launch, widen
+from charcnn_ext.ops.dropout import dropout as drop
 
 _MAX_CUDA_CONVS = 32  # kMaxConvs in csrc/cuda/char_conv.cu
 
@@ -62,8 +63,7 @@ def char_conv_reference(
     if padding_idx is not None:
         ids, missing = F.pad(ids, (0, missing), value=padding_idx), 0
     x = F.embedding(ids, embedding, padding_idx)
-    if dropout > 0:
-        x = F.dropout(x, dropout)
+    x = drop(x, dropout)
     blocked = None
     if mask_padding and padding_idx is not None:
         real = ids != padding_idx

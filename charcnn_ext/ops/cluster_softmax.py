@@ -100,7 +100,7 @@ def _run_forward(
     tokens, dim = hidden.shape
     log_probs = hidden.new_empty(tokens, dtype=torch.promote_types(hidden.dtype, torch.float32))
     directions = log_probs.new_empty(tokens, dim if wanted[0] else 0)
-    residuals = log_probs.new_empty(tokens, largest if wanted[1] else 0)
+    residuals = log_probs.new_zeros(tokens, largest if wanted[1] else 0)
     inputs = hidden.contiguous(), offsets.contiguous(), targets.contiguous()
     arguments = (
         (*inputs, residuals if wanted[1] else None),
