@@ -5,6 +5,7 @@ CHARCNN_CUDA=1 makes their absence an error.
 """
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -37,7 +38,12 @@ class CMakeBuild(build_ext):
             sys.exit("CHARCNN_CUDA=1, but there is no nvcc: put it on PATH, or set CUDA_HOME")
         if nvcc:
             cards = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
-            options = f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DCHARCNN_CUDA_ARCH_LIST={cards}"
+            options = [f"-DCMAKE_CUDA_COMPILER={nvcc}", f"-DCHARCNN_CUDA_ARCH_LIST={cards}"]
+            # On meeting another compiler CMake would restart by itself, without our options.
+            cache = Path(self.build_temp, "CMakeCache.txt")
+            used = cache.exists() and re.search(r"CMAKE_CUDA_COMPILER:\w+=(.*)", cache.read_text())
+            if used and used[1] != nvcc:
+                options.append("--fresh")
             try:
                 return self.cmake(output, "-DCHARCNN_CUDA=ON", *options)
             except subprocess.CalledProcessError:
