@@ -6,6 +6,7 @@ CHARCNN_CUDA=1 makes their absence an error.
 
 import os
 import re
+import runpy
 import shlex
 import shutil
 import subprocess
@@ -69,6 +70,8 @@ class CMakeBuild(build_ext):
         ]
         subprocess.run(configure, check=True)
         subprocess.run(["cmake", "--build", build], check=True)
+        extension = runpy.run_path(str(ROOT / "charcnn_ext" / "extension.py"))
+        (output / extension["STAMP"]).write_text(extension["source_hash"]())
 
 
 setup(

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import tyro
 
 from charcnn_ext.errors import CharCNNError
+from charcnn_ext.extension import ExtensionError
 
 T = TypeVar("T")
 
@@ -43,7 +44,7 @@ def one_line_errors() -> Iterator[None]:
         # The reader has gone, as after `| head`; keep the final flush from failing too.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None
-    except (CharCNNError, OSError) as error:
+    except (CharCNNError, ExtensionError, OSError) as error:
         print(f"error: {' '.join(str(error).splitlines())}", file=sys.stderr)
         raise SystemExit(1) from None
     except MemoryError:

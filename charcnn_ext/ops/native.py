@@ -3,29 +3,16 @@
 import os
 import warnings
 from functools import cache
-from importlib import import_module
-from importlib.machinery import EXTENSION_SUFFIXES
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch  # before any kernels, so that they share its OpenMP runtime
 
+from charcnn_ext.errors import CharCNNError
+from charcnn_ext.extension import REBUILD, is_built, load
+
 INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # fastest first
 CUDA_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
-REBUILD = "run `pip install -e .` in the charcnn_ext checkout"
-
-_MODULES = Path(__file__).parent.parent / "_native"
-
-
-def is_built(backend: str) -> bool:
-    return (_MODULES / backend / f"kernels{EXTENSION_SUFFIXES[0]}").exists()
-
-
-def load(backend: str) -> ModuleType:
-    if not is_built(backend):
-        raise ImportError(f"charcnn_ext's {backend} kernels are not built: {REBUILD}")
-    return import_module(f"charcnn_ext._native.{backend}.kernels")
 
 
 def usable_instruction_sets() -> list[str]:
@@ -38,7 +25,7 @@ def instruction_set() -> str:
     usable = usable_instruction_sets()
     name = os.environ.get("CHARCNN_CPU") or usable[0]
     if name not in usable:
-        raise ValueError(f"CHARCNN_CPU: expected one of {', '.join(usable)}, received {name!r}")
+        raise CharCNNError(f"CHARCNN_CPU: expected one of {', '.join(usable)}, received {name!r}")
     return name
 
 

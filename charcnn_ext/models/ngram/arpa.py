@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from charcnn_ext import extension
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.models.ngram.model import NgramModel, Table, find_ngrams, pack
 from charcnn_ext.text.reading import read_lines
@@ -25,13 +26,7 @@ LOG10_ABSENT_WORD = -100  # KenLM's for <unk> in a file that lacks it
 
 
 def _arpa_lines(words: list[str]) -> Any:
-    try:
-        from charcnn_ext._native.arpa.kernels import ArpaLines
-    except ImportError as error:
-        raise CharCNNError(
-            f"the compiled ARPA module did not load ({error}): rebuild with pip install -e ."
-        ) from error
-    return ArpaLines(words)
+    return extension.load("arpa").ArpaLines(words)
 
 
 def write_arpa(file: IO[bytes], model: NgramModel, vocabulary: Vocabulary) -> None:
