@@ -149,16 +149,13 @@ def _assign(num_classes: int, num_clusters: int | None, counts: Any, clusters: A
 
 
 def _by_frequency(frequencies: Tensor, num_clusters: int) -> Tensor:
-    """Runs of the words by frequency, each with an equal sum of frequency ** 0.25.
+    """Runs of the words by frequency, each with an equal sum of share of text and share of words.
 
-    Small clusters for frequent words save arithmetic, and small ones for rare words save memory
-    traffic. This exponent measured fastest among 0, 0.25 and 0.5.
+    By words alone, the first cluster is so probable that SGD oscillates on it. By text alone, the
+    last clusters are so large that a batch reads most of the weight.
     """
     frequencies, order = frequencies.sort(descending=True, stable=True)
-    masses, ranks = (
-        (frequencies + frequencies.mean() * 1e-6 + 1e-300) ** 0.25,
-        torch.arange(len(order)),
-    )
+    masses, ranks = frequencies + (frequencies.mean() or 1), torch.arange(len(order))
     clusters = ((masses.cumsum(0) - masses) / masses.sum() * num_clusters).long()
     clusters = clusters.maximum(ranks * num_clusters // len(order))  # against rounding
     clusters = (clusters - ranks).cummin(0).values + ranks  # a heavy word must not skip a cluster

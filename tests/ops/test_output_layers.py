@@ -96,6 +96,13 @@ def test_counts_group_words_of_like_frequency():
     assert layer.clusters.tolist() == [2, 0, 2, 1, 2, 1]
 
 
+def test_counts_make_no_cluster_too_probable_or_too_large():
+    counts = 1e6 / torch.arange(10, 10010)
+    clusters = HierarchicalSoftmax(4, 10000, counts=counts).clusters
+    assert clusters.bincount(counts).max() <= 0.03 * counts.sum()
+    assert clusters.bincount().max() <= 200
+
+
 @pytest.mark.parametrize("counts", [[0] * 7, [3] * 7, [1e12] + [1] * 6, [9] + [0] * 6])
 @pytest.mark.parametrize("num_clusters", [1, 3, 7])
 def test_counts_fill_every_cluster(counts, num_clusters):
