@@ -205,7 +205,7 @@ class FusedCharCNN(nn.Module):
             vectors = gather_rows(self.encode(distinct), index)
         else:
             vectors = self.encode(words)
-            if vectors.requires_grad and self.projection is None and not self.highway.layers:
+            if self.projection is None and not self.highway.layers:
                 vectors = vectors.clone()  # the gradient needs these, and the caller may write
         return vectors.view(*ids.shape[:-1], self.output_dim)
 

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from charcnn_ext import FusedCharCNN
 from charcnn_ext.ops import reference_backend
+from charcnn_ext.ops.dropout import dropout
 
 IMAGES = [(0, 1, 2, 3), (0, 1, 3, 2), (0, 3, 1, 2), (0, 3, 2, 1)]
 ORIGINALS = {
@@ -19,7 +20,6 @@ ORIGINALS = {
     "fairseq": originals.Fairseq,
     "cnn-encoder": originals.CnnEncoder,
     "ncrf": lambda: originals.Ncrf().eval(),
-    "ncrf-dropout": originals.Ncrf,
     "cs224n": originals.Cs224n,
     "no-biases": partial(originals.Port, bias=False),
     **{f"conv2d-{image}": partial(originals.Port, image) for image in IMAGES},
@@ -49,6 +49,16 @@ def test_swap_train_and_move_back(name, reference):
         assert_close(train(fused, ids), train(original, ids), rtol=1e-10, atol=1e-10)
     fused.to_torch(**destination.layers())
     assert_close(destination.state_dict(), original.state_dict(), rtol=1e-10, atol=1e-10)
+
+
+@pytest.mark.parametrize("reference", [False, True])
+def test_character_dropout(reference):
+    original = originals.Ncrf().double()
+    fused, ids = original.swap(), original.ids()
+    if not reference:  # the same mask as the kernels draw; the reference draws torch's
+        original.char_drop.forward = partial(dropout, rate=0.5)
+    with reference_backend(reference):
+        assert_close(train(fused, ids), train(original, ids), rtol=1e-10, atol=1e-10)
 
 
 @pytest.mark.parametrize("name", ORIGINALS)
