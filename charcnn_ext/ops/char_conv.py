@@ -11,6 +11,7 @@ from charcnn_ext.ops.activation import activate
 from charcnn_ext.ops.checks import check_range
 from charcnn_ext.ops.dispatch import Launch, widen
 from charcnn_ext.ops.dropout import dropout as drop
+from charcnn_ext.ops.linear import linear
 
 _MAX_CUDA_CONVS = 32  # kMaxConvs in csrc/cuda/char_conv.cu
 
@@ -85,7 +86,7 @@ def char_conv_reference(
             pooled.append(activate(_best_window(x, weight, bias, edge), activation))
         else:
             excluded = _any_within(blocked, weight.shape[2])
-            windows = F.conv1d(x, weight, bias, padding=edge).masked_fill(excluded, -torch.inf)
+            windows = _convolve(x, weight, bias, edge).masked_fill(excluded, -torch.inf)
             best = activate(windows.max(2).values, activation)
             pooled.append(best.masked_fill(excluded.all(2), 0))
     return torch.cat(pooled, 1)
@@ -95,9 +96,18 @@ def _is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()
 
 
+def _convolve(x: Tensor, weight: Tensor, bias: Tensor, edge: int) -> Tensor:
+    if edge or not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+        return F.conv1d(x, weight, bias, padding=edge)
+    # As a product, since Inductor would compile a convolution's gradient anew for each length.
+    width, chars = weight.shape[2], x.transpose(1, 2)
+    taps = [chars[:, tap : chars.shape[1] - width + 1 + tap] for tap in range(width)]
+    return linear(torch.cat(taps, 2), weight.transpose(1, 2).flatten(1), bias).transpose(1, 2)
+
+
 def _best_window(x: Tensor, weight: Tensor, bias: Tensor, edge: int) -> Tensor:
     if _is_traced() or not x.is_cpu:
-        return F.conv1d(x, weight, bias, padding=edge).max(2).values
+        return _convolve(x, weight, bias, edge).max(2).values
     # Faster on the CPU, since it stays channels-last; but pooling would fix a trace's length.
     windows = F.conv2d(x.unsqueeze(2), weight.unsqueeze(2), bias, padding=(0, edge))
     return F.max_pool2d(windows, (1, windows.shape[3])).flatten(1)
