@@ -1,4 +1,4 @@
-"""The trainer's whole step (batching, forward, backward, clipping, update) by the paper's recipe."""
+"""The trainer's whole step by the paper's recipe: batching, forward, backward, clip, update."""
 
 import copy
 import dataclasses
