@@ -34,10 +34,18 @@ if(CHARCNN_OPENMP AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_SYSTEM_NAME
   find_package(OpenMP COMPONENTS CXX)
 endif()
 
+# Hidden visibility is not enough: GCC still exports some templates' constants, and the loader would
+# then give every backend those of the first, such as its vector width.
+set(exports "${PROJECT_BINARY_DIR}/exports.map")
+file(CONFIGURE OUTPUT "${exports}" CONTENT "{ global: PyInit_kernels; local: *; };")
+
 function(add_backend name)
   Python_add_library(${name} MODULE WITH_SOABI ${ARGN})
   set_target_properties(${name} PROPERTIES
     OUTPUT_NAME kernels LIBRARY_OUTPUT_DIRECTORY "${CHARCNN_OUTPUT}/${name}")
+  if(CMAKE_SYSTEM_NAME STREQUAL "Linux")
+    target_link_options(${name} PRIVATE "LINKER:--version-script=${exports}")
+  endif()
 endfunction()
 
 function(add_bindings name)
@@ -127,5 +135,5 @@ if(CHARCNN_CUDA)
   # The runtime is static and private, so the module loads without a driver and beside any torch.
   set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
     CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-  target_link_options(cuda PRIVATE LINKER:--exclude-libs,ALL)
+  
 endif()

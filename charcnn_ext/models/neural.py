@@ -58,8 +58,9 @@ class LanguageModel(nn.Module):
         for module in self.modules():
             if isinstance(module, nn.Embedding) and module.padding_idx is not None:
                 module.weight[module.padding_idx] = 0
-        for layer in self.encoder.highway.layers:
-            layer.bias[self.config.vector_size :] += GATE_BIAS
+        for name, parameter in self.encoder.highway.named_parameters():
+            if name.endswith("bias"):
+                parameter[self.config.vector_size :] += GATE_BIAS
 
     @torch.no_grad()
     def give_head_start(self) -> None:
