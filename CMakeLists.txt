@@ -135,5 +135,4 @@ if(CHARCNN_CUDA)
   # The runtime is static and private, so the module loads without a driver and beside any torch.
   set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
     CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
-  
 endif()
