@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from charcnn_ext import extension
@@ -5,6 +7,7 @@ from charcnn_ext.cli import main
 
 
 def test_changed_sources_ask_for_a_rebuild(monkeypatch, capsys):
+    monkeypatch.setattr(extension, "_SOURCES", Path(__file__).parents[1] / "csrc")
     monkeypatch.setattr(extension, "source_hash", lambda: "edited")
     with pytest.raises(ImportError, match=r"older than their sources: run `pip install -e \.`"):
         extension.load("baseline")

@@ -99,7 +99,7 @@ class NeuralModel(Model):
     def stream_log_probs(
         self, types: list[str], ids: np.ndarray, progress: bool = False
     ) -> np.ndarray:
-        inputs, targets = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)[ids]
+        inputs, targets = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)[ids]
         log_probs, state = np.empty(len(ids)), self.network.start_state(1)
         starts = range(0, len(ids), TILE_TOKENS)
         style: dict[str, Any] = {"unit": " tokens", "unit_scale": TILE_TOKENS, "leave": False}
@@ -116,7 +116,7 @@ class NeuralModel(Model):
 
         Those that agree so far share a row of the batch, as an n-best list's often do.
         """
-        inputs, target_of_type = np.append(EOS_ID, ids[:-1]), self.vocabulary.ids(types)
+        inputs, target_of_type = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)
         log_probs, ends = np.empty(len(ids)), lengths.cumsum()
         for first in range(0, len(lengths), TILE_TOKENS):
             end = ends[first : first + TILE_TOKENS]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_at_least, check_features, check_integers, check_range
+from charcnn_ext.ops.dispatch import is_exporting
 from charcnn_ext.ops.linear import as_rows
 
 _LOG_PROBS_AT_ONCE = 1 << 24
@@ -55,7 +56,7 @@ class OutputLayer(nn.Module, ABC):
     def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The log-probability of each target (...), and 0 at `ignore_index`."""
         rows, targets, ignored = self._checked(hidden, target)
-        if torch.compiler.is_exporting() or torch.jit.is_tracing() or rows.is_meta:
+        if is_exporting() or torch.jit.is_tracing() or rows.is_meta:
             # The shortcuts depend on the targets' values, which such a program does not know.
             chosen = self._log_prob(rows).gather(1, targets.unsqueeze(1)).squeeze(1)
             return chosen.masked_fill(ignored, 0).view_as(target)

@@ -97,7 +97,7 @@ def _is_traced() -> bool:
 
 
 def _convolve(x: Tensor, weight: Tensor, bias: Tensor, edge: int) -> Tensor:
-    if edge or not torch.compiler.is_compiling() or torch.compiler.is_exporting():
+    if edge or not torch.compiler.is_compiling() or dispatch.is_exporting():
         return F.conv1d(x, weight, bias, padding=edge)
     # As a product, since Inductor would compile a convolution's gradient anew for each length.
     width, chars = weight.shape[2], x.transpose(1, 2)

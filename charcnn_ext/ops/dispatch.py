@@ -76,6 +76,11 @@ def reference_backend(enabled: bool = True) -> Iterator[None]:
         _choice.reference = before
 
 
+def is_exporting() -> bool:
+    # In torch 2.11 the public function is also true under torch.compile; the flag behind it is not.
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def _wants_reference() -> bool:
     """Exported and traced programs get the reference, so that they run without this package.
 
@@ -83,7 +88,7 @@ def _wants_reference() -> bool:
     """
     return (
         _choice.reference
-        or torch.compiler.is_exporting()
+        or is_exporting()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
     )

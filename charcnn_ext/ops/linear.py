@@ -1,5 +1,6 @@
 """Linear maps on our own matrix product: see csrc/linear.h."""
 
+import math
 from typing import Any
 
 import torch
@@ -15,9 +16,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, which is also the reference."""
     if not dispatch.uses_kernels(weight):
         return (padded_linear if dispatch.uses_padding(weight) else F.linear)(x, weight, bias)
-    rows = x if x.dim() == 2 else as_rows(x)
     bias = None if bias is None else widen(bias)
-    output = _linear(widen(rows), widen(weight), bias, dispatch.wants_bf16())
+    output = _linear(widen(as_rows(x)), widen(weight), bias, dispatch.wants_bf16())
     if x.dim() != 2:
         output = output.view(*x.shape[:-1], weight.shape[0])
     return dispatch.narrow(output, weight.dtype)
@@ -25,7 +25,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def as_rows(x: Tensor) -> Tensor:
     """(..., n) -> (rows, n), also when there are no elements."""
-    return x.unsqueeze(0) if x.dim() == 1 else x.flatten(0, -2)
+    # Through a flat view, since torch 2.11 cannot export flatten(0, -2) with a dynamic n.
+    return x if x.dim() == 2 else x.flatten().view(math.prod(x.shape[:-1]), x.shape[-1])
 
 
 def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
