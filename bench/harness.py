@@ -81,7 +81,7 @@ def matrix_rate(bf16: bool = False) -> float:
     x, weight = _rate_matrices(torch.get_num_threads())
     low, low_weight = (x.bfloat16(), weight.bfloat16()) if bf16 else (x, weight)
     with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
-        ours = min(_run(lambda _: linear(x, weight), [0]) for _ in range(4))
+        ours = min(_run(lambda _: linear(x, weight), [0]) for _ in range(8))
     theirs = min(_run(lambda _: low @ low_weight.T, [0]) for _ in range(2))
     return 2 * x.numel() * len(weight) / min(ours, theirs)
 
@@ -119,7 +119,7 @@ def _print_peak(side: Side) -> None:
 
 @cache
 def _rate_matrices(threads: int) -> tuple[Tensor, Tensor]:
-    return torch.randn(768, 384), torch.randn(320 * threads, 384)
+    return torch.randn(1536, 384), torch.randn(320 * threads, 384)
 
 
 def _run(side: Side, numbers: Iterable[int]) -> float:

@@ -76,7 +76,7 @@ def test_large_encoder(benchmark, text):
 @pytest.mark.parametrize("shape", ["small", "elmo"])
 def test_conv_memory(benchmark, shape):
     def measure():
-        for name in ("ours", "eager"):
-            benchmark.extra_info[f"{name}_mb"] = peak_bytes(__name__, "one_side", shape, name) / 1e6
+        for name in ("ours", "eager", "eager channels-last"):
+            benchmark.extra_info[f"{name} MB"] = peak_bytes(__name__, "one_side", shape, name) / 1e6
 
     benchmark.pedantic(measure)

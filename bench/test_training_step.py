@@ -178,6 +178,6 @@ def test_step_memory(benchmark, preset):
         gradients = 4 * sum(p.numel() for p in build(preset).model.parameters())
         for name in ("ours", "eager", "compiled"):
             peak = peak_bytes(__name__, "one_side", preset, name)
-            benchmark.extra_info[f"{name}_mb"] = (peak - gradients) / 1e6
+            benchmark.extra_info[f"{name} MB"] = (peak - gradients) / 1e6
 
     benchmark.pedantic(measure)

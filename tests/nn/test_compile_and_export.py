@@ -129,6 +129,7 @@ def test_export(name):
         assert_close(first(exported(*inputs)), first(module(*inputs)))
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit.trace")
 def test_jit_trace_holds_for_other_lengths():
     module = SUBJECTS["masked_char_cnn"].build()
     traced = torch.jit.trace(module, words(5, 7))
