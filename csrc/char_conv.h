@@ -73,11 +73,16 @@ struct CharConvBackward {
   Array grad_embedding;
   std::vector<Array> grad_weights;
   std::vector<Array> grad_biases;
+  // Optional, CPU only: int64 (tokens). grad_output then has a row for each token, which is a copy
+  // of the word that it names here.
+  Array index;
 
   void check() const {
     conv.check();
     const DType dtype = conv.embedding.dtype;
-    expect(grad_output, "grad_output", dtype, {conv.words(), conv.features()});
+    expect(grad_output, "grad_output", dtype,
+           {index.present ? index.shape[0] : conv.words(), conv.features()});
+    expect_optional(index, "index", DType::int64, {index.shape[0]});
     expect_optional(grad_embedding, "grad_embedding", dtype, {conv.num_chars(), conv.char_dim()});
     require(grad_weights.size() == conv.weights.size() && grad_biases.size() == conv.weights.size(),
             "expected a gradient or None for each weight and bias");

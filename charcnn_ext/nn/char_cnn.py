@@ -200,13 +200,15 @@ class FusedCharCNN(nn.Module):
 
     def forward(self, ids: Tensor) -> Tensor:
         words = self._as_words(ids)
-        if uses_kernels(words) and not self._dropout():
+        only_pools = self.projection is None and not self.highway.layers
+        if not uses_kernels(words) or self._dropout():
+            # The gradient needs the pooled vectors, and the caller may write into the result.
+            vectors = self.pool(words).clone() if only_pools else self.encode(words)
+        elif only_pools:
+            vectors = self.pool(*unique_rows(words))
+        else:
             distinct, index = unique_rows(words)
             vectors = gather_rows(self.encode(distinct), index)
-        else:
-            vectors = self.encode(words)
-            if self.projection is None and not self.highway.layers:
-                vectors = vectors.clone()  # the gradient needs these, and the caller may write
         return vectors.view(*ids.shape[:-1], self.output_dim)
 
     def encode(self, words: Tensor) -> Tensor:
@@ -214,15 +216,17 @@ class FusedCharCNN(nn.Module):
         vectors = self.highway(self.pool(words))
         return vectors if self.projection is None else self.projection(vectors)
 
-    def pool(self, words: Tensor) -> Tensor:
-        """`encode` before the highway and the projection."""
+    def pool(self, words: Tensor, index: Tensor | None = None) -> Tensor:
+        """`encode` before the highway and the projection; with an `index`, those rows of it."""
         embedding, convs = self.embedding, list(self.convs)
         options = ConvOptions(
             self.activation, self.conv_padding, embedding.padding_idx, self.mask_padding
         )
         weights: list[Any] = [conv.weight for conv in convs]
         biases = [torch_layers.bias_of(conv) for conv in convs]
-        return char_conv(words.long(), embedding.weight, weights, biases, options, self._dropout())
+        return char_conv(
+            words.long(), embedding.weight, weights, biases, options, self._dropout(), index
+        )
 
     def _dropout(self) -> float:
         return self.char_dropout if self.training else 0.0

@@ -30,13 +30,19 @@ def char_conv(
     biases: list[Tensor],
     options: ConvOptions,
     dropout: float = 0.0,
+    index: Tensor | None = None,
 ) -> Tensor:
-    """int64 ids (words, length) -> (words, features). Each weight is (count, char_dim, width)."""
+    """int64 ids (words, length) -> (words, features). Each weight is (count, char_dim, width).
+
+    With an `index` the result is those rows, and the backward pass sums their gradients as it goes.
+    """
     # Dropout gives each occurrence of a character its own vector, so no table can stand for them.
     if dropout > 0 or not dispatch.uses_kernels(embedding, cuda=len(weights) <= _MAX_CUDA_CONVS):
-        return char_conv_reference(ids, embedding, weights, biases, options, dropout)
-    output, _ = _forward(
+        output = char_conv_reference(ids, embedding, weights, biases, options, dropout)
+        return output if index is None else output.index_select(0, index)
+    output, copies, _ = _forward(
         ids,
+        index,
         widen(embedding),
         [widen(weight) for weight in weights],
         [widen(bias) for bias in biases],
@@ -45,7 +51,7 @@ def char_conv(
         -1 if options.padding_idx is None else options.padding_idx,
         options.mask_padding,
     )
-    return dispatch.narrow(output, embedding.dtype)
+    return dispatch.narrow(output if index is None else copies, embedding.dtype)
 
 
 def char_conv_reference(
@@ -127,6 +133,11 @@ def _any_within(flags: Tensor, width: int) -> Tensor:
     return counts[..., width:] > counts[..., :-width]
 
 
+def sums_copies(grad: Tensor) -> bool:
+    """Whether the backward kernel for this device takes an index."""
+    return grad.is_cpu
+
+
 def _fields(ids: Tensor, embedding: Tensor, weights: list[Tensor], *rest: Any) -> tuple:
     return (ids.contiguous(), embedding.contiguous(), [w.contiguous() for w in weights], *rest)
 
@@ -134,22 +145,24 @@ def _fields(ids: Tensor, embedding: Tensor, weights: list[Tensor], *rest: Any) -
 def _run_forward(
     launch: Launch,
     ids: Tensor,
+    index: Tensor | None,
     embedding: Tensor,
     weights: list[Tensor],
     biases: list[Tensor],
     *options: Any,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     output = embedding.new_empty(ids.shape[0], sum(weight.shape[0] for weight in weights))
     winners = torch.empty_like(output, dtype=torch.int16)
     conv = _fields(ids, embedding, weights, *options, output, winners)
     launch("char_conv_forward", ids.device, (conv, [bias.contiguous() for bias in biases]))
-    return output, winners
+    return output, output.new_empty(0) if index is None else output.index_select(0, index), winners
 
 
 def _run_backward(
     launch: Launch,
     grad: Tensor,
     wanted: list[bool],
+    index: Tensor | None,
     output: Tensor,
     winners: Tensor,
     ids: Tensor,
@@ -162,7 +175,10 @@ def _run_backward(
     grads = [grad.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=True)]
     conv = _fields(ids, embedding, weights, *options, output.contiguous(), winners.contiguous())
     first_bias = 1 + len(weights)
-    arguments = (conv, grad.contiguous(), grads[0], grads[1:first_bias], grads[first_bias:])
+    if index is not None and not sums_copies(grad):
+        grad, index = output.new_zeros(output.shape).index_add_(0, index, grad), None
+    index = None if index is None else index.contiguous()
+    arguments = (conv, grad.contiguous(), grads[0], grads[1:first_bias], grads[first_bias:], index)
     launch("char_conv_backward", ids.device, arguments)
     return [gradient for gradient in grads if gradient is not None]
 
@@ -170,41 +186,47 @@ def _run_backward(
 class CharConvFunction(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, ids: Tensor, options: tuple, embedding: Tensor, *filters: Tensor
-    ) -> tuple[Tensor, Tensor]:
+        ctx: Any,
+        ids: Tensor,
+        index: Tensor | None,
+        options: tuple,
+        embedding: Tensor,
+        *filters: Tensor,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         weights, biases = filters[: len(filters) // 2], filters[len(filters) // 2 :]
-        results = dispatch.below_autograd(_forward, ids, embedding, weights, biases, *options)
-        ctx.save_for_backward(*results, ids, embedding, *weights)
+        output, copies, winners = dispatch.below_autograd(
+            _forward, ids, index, embedding, weights, biases, *options
+        )
+        ctx.save_for_backward(index, output, winners, ids, embedding, *weights)
         ctx.options = options
+        ctx.mark_non_differentiable(copies if index is None else output)
         ctx.set_materialize_grads(False)
-        return results
+        return output, copies, winners
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
-        wanted = ctx.needs_input_grad
+        saved = ctx.saved_tensors
+        wanted, grad = ctx.needs_input_grad, output_grads[0 if saved[0] is None else 1]
         if grad is None:
             return (None,) * len(wanted)
-        output, winners, ids, embedding, *weights = ctx.saved_tensors
-        grads = iter(
-            _backward(grad, wanted[2:], output, winners, ids, embedding, weights, *ctx.options)
-        )
+        grads = iter(_backward(grad, wanted[3:], *saved[:5], saved[5:], *ctx.options))
         return tuple(next(grads) if want else None for want in wanted)
 
 
 _OPTIONS = "str activation, int conv_padding, int padding_idx, bool mask_padding"
 _forward = dispatch.define(
-    f"char_conv(Tensor ids, Tensor embedding, Tensor[] weights, Tensor[] biases, {_OPTIONS})"
-    " -> (Tensor, Tensor)",
+    "char_conv(Tensor ids, Tensor? index, Tensor embedding, Tensor[] weights, Tensor[] biases,"
+    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
     _run_forward,
-    lambda ids, embedding, weights, biases, *options: CharConvFunction.apply(
-        ids, options, embedding, *weights, *biases
+    lambda ids, index, embedding, weights, biases, *options: CharConvFunction.apply(
+        ids, index, options, embedding, *weights, *biases
     ),
     cuda=True,
 )
 _backward = dispatch.define(
-    "char_conv_backward(Tensor grad, bool[] wanted, Tensor output, Tensor winners, Tensor ids,"
-    f" Tensor embedding, Tensor[] weights, {_OPTIONS}) -> Tensor[]",
+    "char_conv_backward(Tensor grad, bool[] wanted, Tensor? index, Tensor output, Tensor winners,"
+    f" Tensor ids, Tensor embedding, Tensor[] weights, {_OPTIONS}) -> Tensor[]",
     _run_backward,
     cuda=True,
 )

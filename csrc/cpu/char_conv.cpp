@@ -5,6 +5,7 @@
 
 #include <limits>
 
+#include "cpu/copies.h"
 #include "cpu/gemm.h"
 
 namespace charcnn {
@@ -119,7 +120,7 @@ struct FilterTile {
   Index columns;  // count, rounded up to whole vectors
 
   Index table_stride() const { return width * columns; }
-  Index cost() const { return (width + 5) * (columns + 16); }
+  Index cost() const { return (width + 12) * (columns + 16); }
 };
 
 // What both passes share: the tiles, and each thread's scratch memory.
@@ -306,8 +307,8 @@ void pool_tile(const CharConv& conv, const Batch& batch, FilterTile tile, const 
 // Only the winning window has a gradient. Each window adds that of the filters it won to its
 // entries of the table, which is faster than following each filter to its window.
 template <class T, int Vectors>
-void scatter_tile(const CharConvBackward& op, const Batch& batch, FilterTile tile, T* grad_table,
-                  T* grad_bias) {
+void scatter_tile(const CharConvBackward& op, const Batch& batch, const Copies& copies,
+                  FilterTile tile, T* grad_table, T* grad_bias) {
   constexpr Index lanes = kLanes<T>, columns = Vectors * lanes;
   const Index words = op.conv.words(), features = op.conv.features();
   const Activation activation = op.conv.activation;
@@ -319,17 +320,25 @@ void scatter_tile(const CharConvBackward& op, const Batch& batch, FilterTile til
     const Index first = batch.words[w].row * features + tile.feature;
     const Index soon = batch.row_after(w) * features + tile.feature;
     if (winners[first] == kNoWindow) continue;
-    Vec<T> grads[Vectors];
+    const auto count = [&](int v) { return v + 1 < Vectors ? lanes : tile.count - v * lanes; };
+    Vec<T> grads[Vectors] = {};
+    for (Index copy = copies.first[batch.words[w].row]; copy >= 0; copy = copies.next[copy]) {
+      const T* row = grad_output + copy * features + tile.feature;
+#pragma GCC unroll 4
+      for (int v = 0; v < Vectors; ++v) grads[v] += load(row + v * lanes, count(v));
+    }
+    const T* next_grads = grad_output +
+                          std::max<Index>(copies.first[batch.row_after(w)], 0) * features +
+                          tile.feature;
     Positions<T> winner[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      const Index at = first + v * lanes, count = v + 1 < Vectors ? lanes : tile.count - v * lanes;
+      const Index at = first + v * lanes;
 
       __builtin_prefetch(output + soon + v * lanes);
-      __builtin_prefetch(grad_output + soon + v * lanes);
+      __builtin_prefetch(next_grads + v * lanes);
       __builtin_prefetch(winners + soon + v * lanes);
-      grads[v] =
-          activation_backward(activation, load(output + at, count), load(grad_output + at, count));
+      grads[v] = activation_backward(activation, load(output + at, count(v)), grads[v]);
       sums[v] += grads[v];
       winner[v] = load_winners<T>(winners + at, winners + words * features);
     }
@@ -377,6 +386,7 @@ void backward(const Context& context, const CharConvBackward& op) {
   const CharConv& conv = op.conv;
   const Plan<T> plan(context, conv);
   const Batch& batch = plan.batch;
+  const Copies copies(op.index, conv.words());
   const Index dim = conv.char_dim(), characters = batch.characters();
 
   const Scratch<T> grad_embedded(characters * dim, plan.threads);
@@ -388,7 +398,7 @@ void backward(const Context& context, const CharConvBackward& op) {
     const Index stride = tile.table_stride();
     if (needs_table) std::fill_n(grad_table, characters * stride, T{0});
     with_vectors<T>(tile, [&](auto vectors) {
-      scatter_tile<T, vectors>(op, batch, tile, needs_table ? grad_table : nullptr,
+      scatter_tile<T, vectors>(op, batch, copies, tile, needs_table ? grad_table : nullptr,
                                grad_bias.as<T>());
     });
     if (!needs_table) return;

@@ -1,5 +1,6 @@
 #include "rows.h"
 
+#include "cpu/copies.h"
 #include "cpu/parallel.h"
 
 namespace charcnn {
@@ -35,14 +36,9 @@ Index unique_rows(const Context&, const UniqueRows& op) {
 }
 
 void sum_rows(const Context& context, const SumRows& op) {
-  const Index rows = op.values.shape[0], dim = op.values.shape[1], groups = op.sums.shape[0];
-  const Index* index = op.index.as<Index>();
-  // Each group's rows as a linked list, so that a sum is finished in one visit.
-  std::vector<Index> first(groups, -1), next(rows);
-  for (Index r = rows; r-- > 0;) {
-    expect_in_range(index[r], "index", groups);
-    next[r] = std::exchange(first[index[r]], r);
-  }
+  const Index dim = op.values.shape[1], groups = op.sums.shape[0];
+  const Copies copies(op.index, groups);
+  const std::vector<Index>&first = copies.first, &next = copies.next;
 
   with_element_type(op.values, [&](auto zero) {
     using T = decltype(zero);

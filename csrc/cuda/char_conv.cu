@@ -325,6 +325,7 @@ void char_conv_forward(const Context& context, const CharConvForward& op) {
 }
 
 void char_conv_backward(const Context& context, const CharConvBackward& op) {
+  require(!op.index.present, "the CUDA kernels take no index");
   with_element_type(op.conv.output,
                     [&](auto element) { backward<decltype(element)>(context, op); });
 }

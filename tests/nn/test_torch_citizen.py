@@ -153,7 +153,7 @@ def test_frozen_parameters_cost_no_gradient_work(launches):
     through_highway = ["sum_rows", "matmul", "highway_backward", "matmul"]
     assert backward_launches(module.highway) == through_highway
     assert backward_launches(module.convs[1]) == [*through_highway, "char_conv_backward"]
-    *_, embedding, weights, biases = launches[-1][1]
+    _, _, embedding, weights, biases, _ = launches[-1][1]
     wanted = [grad is not None for grad in (embedding, *weights, *biases)]
     assert wanted == [False, False, True, False, True]
 

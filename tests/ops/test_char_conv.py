@@ -132,8 +132,9 @@ def test_masked_word_ignores_its_padding(conv_padding):
 @every_path
 @pytest.mark.parametrize("shape", [(6,), (0, 6), (4, 0, 6), (3, 5, 6), (2, 0)])
 @pytest.mark.parametrize("dtype", [torch.int64, torch.int32, torch.uint8])
-def test_module_shares_repeated_words(shape, dtype):
-    module = FusedCharCNN(3, 4, [(1, 5), (3, 6)], highway_layers=1, output_dim=7)
+@pytest.mark.parametrize("layers", [{}, {"highway_layers": 1, "output_dim": 7}])
+def test_module_shares_repeated_words(shape, dtype, layers):
+    module = FusedCharCNN(3, 4, [(1, 5), (3, 6)], **layers)
     ids = torch.randint(3, shape, dtype=dtype)
     ids[..., 2:] = 0
     names = [name for name, _ in module.named_parameters()]
@@ -142,7 +143,7 @@ def test_module_shares_repeated_words(shape, dtype):
         named = dict(zip(names, parameters, strict=True))
         return torch.func.functional_call(module, named, (ids.to(parameters[0].device),))
 
-    assert module(ids).shape == (*shape[:-1], 7)
+    assert module(ids).shape == (*shape[:-1], module.output_dim)
     assert_matches_reference(function, list(module.parameters()))
 
 

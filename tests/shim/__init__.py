@@ -99,6 +99,7 @@ class _Kernels:
 def install(monkeypatch):
     _load()
     monkeypatch.setattr(native, "cpu", partial(_Kernels, native.cpu()))
+    monkeypatch.setattr(char_conv, "sums_copies", lambda grad: False)
     for op in OPS.values():
         monkeypatch.setattr(op, "widen", lambda tensor: tensor)
 
