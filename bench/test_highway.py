@@ -8,7 +8,7 @@ from harness import backward, compare
 from charcnn_ext import FusedHighway
 
 
-@pytest.mark.parametrize(("rows", "dim"), [(700, 1100), (10, 1100), (10, 64)])
+@pytest.mark.parametrize(("rows", "dim"), [(700, 1100), (10, 1100), (10, 525), (10, 64)])
 def test_highway(benchmark, rows, dim):
     module, grad = FusedHighway(dim), torch.randn(rows, dim)
     batches = [torch.randn(rows, dim, requires_grad=True) for _ in range(4)]
