@@ -15,7 +15,7 @@ def require(module: str, extra: str) -> ModuleType:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
         raise CharCNNError(
-            f'this needs the {error.name} package: pip install "charcnn_ext[{extra}]"'
+            f'this needs the {error.name} package: in the checkout, pip install -e ".[{extra}]"'
         ) from error
 
 

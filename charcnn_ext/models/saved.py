@@ -96,7 +96,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     if newer:
         raise CharCNNError(
             f"{path.parent} is in format {content['format_version']}, and this release reads up "
-            f"to {FORMAT_VERSION}: pip install --upgrade charcnn_ext"
+            f"to {FORMAT_VERSION}: upgrade charcnn_ext"
         )
     return content
 

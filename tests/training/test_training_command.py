@@ -73,9 +73,7 @@ def test_a_model_too_large_is_refused_with_its_size(runs, capsys):
 
 def test_a_missing_extra_gives_its_install_command(runs, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "morfessor", None)
-    assert (
-        'pip install "charcnn_ext[morph]"' in refusal(capsys, runs.flags(model="morph-small"))[-1]
-    )
+    assert 'pip install -e ".[morph]"' in refusal(capsys, runs.flags(model="morph-small"))[-1]
 
 
 @pytest.mark.parametrize("model", ["char-small", "morph-small", "ngram"])
