@@ -132,6 +132,7 @@ if(CHARCNN_CUDA)
     csrc/cuda/cluster_softmax.cu
     csrc/cuda/highway.cu)
   target_compile_definitions(cuda PRIVATE CHARCNN_CUDA)
+  target_compile_options(cuda PRIVATE --threads=0)  # the architectures in parallel
   # The runtime is static and private, so the module loads without a driver and beside any torch.
   set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${architectures}" CUDA_STANDARD 17
     CUDA_RUNTIME_LIBRARY Static CUDA_VISIBILITY_PRESET hidden)
