@@ -38,7 +38,7 @@ def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
 
 
 def _run_matmul(
-    launch: Launch, left: Tensor, right: Tensor, bias: Tensor | None, bf16: bool
+    launch: Launch, left: Tensor, right: Tensor, bf16: bool, bias: Tensor | None = None
 ) -> Tensor:
     output = left.new_empty(left.shape[0], right.shape[1])
     bias = None if bias is None else bias.contiguous()
@@ -49,7 +49,7 @@ def _run_matmul(
 def _run_linear(
     launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool
 ) -> Tensor:
-    return _run_matmul(launch, x, weight.t(), bias, bf16)
+    return _run_matmul(launch, x, weight.t(), bf16, bias)
 
 
 class LinearFunction(torch.autograd.Function):
@@ -66,8 +66,8 @@ class LinearFunction(torch.autograd.Function):
         wants_x, wants_weight, wants_bias, _ = ctx.needs_input_grad
         grad = grad.contiguous()
         return (
-            matmul(grad, weight, None, ctx.bf16) if wants_x else None,
-            matmul(grad.t(), x, None, ctx.bf16) if wants_weight else None,
+            matmul(grad, weight, ctx.bf16) if wants_x else None,
+            matmul(grad.t(), x, ctx.bf16) if wants_weight else None,
             grad.sum(0) if wants_bias else None,
             None,
         )
@@ -79,6 +79,4 @@ _linear = dispatch.define(
     LinearFunction.apply,
 )
 # For backward passes: it has no gradient of its own.
-matmul = dispatch.define(
-    "matmul(Tensor left, Tensor right, Tensor? bias, bool bf16) -> Tensor", _run_matmul
-)
+matmul = dispatch.define("matmul(Tensor left, Tensor right, bool bf16) -> Tensor", _run_matmul)

@@ -107,10 +107,10 @@ class LstmFunction(torch.autograd.Function):
         rows = grad_gates.flatten(0, 1)
         grad_hidden = grad_weight = None
         if wants_hidden:
-            grad_hidden = matmul(grad_gates[0], weight, None, ctx.bf16)
+            grad_hidden = matmul(grad_gates[0], weight, ctx.bf16)
         if wants_weight:
             previous = torch.cat([hidden, output[:-1].flatten(0, 1)])
-            grad_weight = matmul(rows.t(), previous, None, ctx.bf16)
+            grad_weight = matmul(rows.t(), previous, ctx.bf16)
         if wants_gates and index is not None:
             grad_gates = sum_rows(rows, index.flatten(), ctx.rows)
         grad_gates = grad_gates if wants_gates else None
