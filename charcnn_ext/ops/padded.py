@@ -9,8 +9,8 @@ from torch import Tensor
 
 _ALIGNMENT = 8  # tensor cores read 16 bytes at a time
 _MIN_ROWS = 128  # with fewer, padding the weight costs about as much as the product
-# torch picks cuDNN's persistent kernel, which keeps the weights on the chip for all the steps, only
-# for a single float16 layer with sizes that are multiples of this, and an aligned batch.
+# Aims at cuDNN's persistent kernel, which keeps the weights on the chip for all the steps: a single
+# float16 layer, sizes that are multiples of this, and an aligned batch. Unconfirmed on a GPU.
 _LSTM_MULTIPLE = 128
 
 
