@@ -6,10 +6,13 @@
 namespace charcnn {
 
 struct FullSoftmax {
-  Array hidden;     // (tokens, dim)
-  Array weight;     // (words, dim)
-  Array bias;       // (words)
-  Array targets;    // int64 (tokens); -1 for a token to ignore
+  Array hidden;   // (tokens, dim)
+  Array weight;   // (words, dim)
+  Array bias;     // (words)
+  Array targets;  // int64 (tokens); -1 for a token to ignore
+  // Optional, a dropout mask (tokens, dim) that `hidden` has been multiplied by. The kernel may
+  // skip its zeros, and leave `grad_hidden` 0 there.
+  Array mask;
   Array log_probs;  // (tokens); 0 where ignored
   // Each optional: the gradients of -scale * sum(log_probs), formed while the logits are at hand.
   double scale;
@@ -24,6 +27,7 @@ struct FullSoftmax {
   void check() const {
     const DType dtype = weight.dtype;
     expect(hidden, "hidden", dtype, {tokens(), dim()});
+    expect_optional(mask, "mask", dtype, {tokens(), dim()});
     expect(weight, "weight", dtype, {std::max<Index>(words(), 1), dim()});
     expect(bias, "bias", dtype, {words()});
     expect(targets, "targets", DType::int64, {tokens()});

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from charcnn_ext.models.config import Dropouts, ModelConfig
 from charcnn_ext.nn import FusedLinear, FusedLSTM
+from charcnn_ext.ops.dropout import dropout
 
 State = tuple[Tensor, ...]
 
@@ -17,10 +18,10 @@ State = tuple[Tensor, ...]
 class Elman(nn.Module):
     """A simple recurrent network with tanh."""
 
-    def __init__(self, config: ModelConfig, dropout: float) -> None:
+    def __init__(self, config: ModelConfig, rate: float) -> None:
         super().__init__()
         sizes = config.vector_size, config.hidden_size, config.num_layers
-        self.rnn = nn.RNN(*sizes, dropout=dropout)
+        self.rnn = nn.RNN(*sizes, dropout=rate)
 
     def forward(self, vectors: Tensor, state: State, index: Tensor) -> tuple[Tensor, State]:
         # Rounding the state to bf16 at every step would add up, for little gain at 20 rows.
@@ -32,9 +33,9 @@ class Elman(nn.Module):
 class Window(nn.Module):
     """Bengio's feed-forward model. Its state is the vectors of the words still in the window."""
 
-    def __init__(self, config: ModelConfig, dropout: float) -> None:
+    def __init__(self, config: ModelConfig, rate: float) -> None:
         super().__init__()
-        self.window, self.dropout = config.window, dropout
+        self.window, self.dropout = config.window, rate
         sizes = [config.window * config.vector_size] + [config.hidden_size] * config.num_layers
         self.layers = nn.ModuleList(map(FusedLinear, sizes, sizes[1:]))
 
@@ -44,7 +45,7 @@ class Window(nn.Module):
         hidden = torch.cat([words[lag : lag + steps] for lag in range(self.window)], 2)
         for depth, layer in enumerate(self.layers):
             if depth:
-                hidden = nn.functional.dropout(hidden, self.dropout, self.training)
+                hidden = dropout(hidden, self.dropout if self.training else 0.0)
             hidden = layer(hidden).tanh()
         return hidden, (words[steps:],)
 
@@ -52,11 +53,11 @@ class Window(nn.Module):
 def build_context(config: ModelConfig, rates: Dropouts) -> tuple[nn.Module, tuple[int, int, int]]:
     """The network, and its state's (tensors, layers, size)."""
     layers, hidden = config.num_layers, config.hidden_size
-    dropout = rates.dropout if layers > 1 else 0.0
+    rate = rates.dropout if layers > 1 else 0.0
     if config.context == "window":
-        return Window(config, dropout), (1, config.window - 1, config.vector_size)
+        return Window(config, rate), (1, config.window - 1, config.vector_size)
     if config.context == "rnn":
-        return Elman(config, dropout), (1, layers, hidden)
-    lstm = FusedLSTM(config.vector_size, hidden, layers, dropout=dropout)
+        return Elman(config, rate), (1, layers, hidden)
+    lstm = FusedLSTM(config.vector_size, hidden, layers, dropout=rate)
     lstm.weight_dropout, lstm.variational = rates.weight_dropout, rates.variational
     return lstm, (2, layers, hidden)

@@ -95,20 +95,22 @@ class LanguageModel(nn.Module):
         return tuple(part.zero_() for part in self.start_state(batch_size))
 
     def hidden(self, features: Tensor, index: Tensor, state: State) -> tuple[Tensor, State]:
-        """The softmax's input (steps, batch, hidden) after each token `features[index]`."""
+        """The context's output (steps, batch, hidden) after each token `features[index]`."""
         rates = self.dropouts
         vectors = self.encoder(features)
         vectors = self._drop(vectors, rates.input_dropout)
         vectors = self._drop(vectors, rates.word_dropout, shared_dim=1)
         output, state = self.context(vectors, state, index)
-        return self._drop(output, rates.dropout, 0 if rates.variational else None), tuple(state)
+        return output, tuple(state)
 
     def forward(
         self, features: Tensor, index: Tensor, targets: Tensor, state: State
     ) -> tuple[Tensor, State]:
         """The training loss, summed over the steps and averaged over the batch, and the state."""
         hidden, state = self.hidden(features, index, state)
-        loss = self.output.nll(hidden.flatten(0, 1), targets.flatten(), scale=1 / index.shape[1])
+        rate, shared_dim = self.dropouts.dropout, 0 if self.dropouts.variational else None
+        scale = 1 / index.shape[1]
+        loss = self.output.nll(hidden, targets, scale, dropout=rate, shared_dim=shared_dim)
         return loss, state
 
     def _drop(self, x: Tensor, rate: float, shared_dim: int | None = None) -> Tensor:

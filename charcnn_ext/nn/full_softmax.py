@@ -24,10 +24,11 @@ class FullSoftmax(OutputLayer):
         super().__init__(in_features, num_classes, ignore_index, device, dtype)
         self.reset_parameters()
 
-    def nll(self, hidden: Tensor, target: Tensor, scale: float = 1.0) -> Tensor:
+    def _nll(self, hidden: Tensor, target: Tensor, scale: float, mask: Tensor | None) -> Tensor:
         rows, targets, ignored = self._checked(hidden, target)
         targets = targets.masked_fill(ignored, -1)
-        return full_softmax_nll(rows, self.weight, self.bias, targets, scale)
+        mask = None if mask is None else mask.reshape(rows.shape)
+        return full_softmax_nll(rows, self.weight, self.bias, targets, scale, mask)
 
     def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
         return full_softmax(rows, self.weight, self.bias, targets.masked_fill(ignored, -1))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_at_least, check_features, check_integers, check_range
 from charcnn_ext.ops.dispatch import is_exporting
+from charcnn_ext.ops.dropout import masked_dropout
 from charcnn_ext.ops.linear import as_rows
 
 _LOG_PROBS_AT_ONCE = 1 << 24
@@ -62,8 +63,23 @@ class OutputLayer(nn.Module, ABC):
             return chosen.masked_fill(ignored, 0).view_as(target)
         return self._target_log_prob(rows, targets, ignored).view(target.shape)
 
-    def nll(self, hidden: Tensor, target: Tensor, scale: float = 1.0) -> Tensor:
-        """`scale` times the summed negative log-likelihood: the fastest loss to train on."""
+    def nll(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        scale: float = 1.0,
+        *,
+        dropout: float = 0.0,
+        shared_dim: int | None = None,
+    ) -> Tensor:
+        """`scale` times the summed negative log-likelihood: the fastest loss to train on.
+
+        In training mode `dropout` is first applied to `hidden`, with one mask along `shared_dim`.
+        """
+        hidden, mask = masked_dropout(hidden, dropout if self.training else 0.0, shared_dim)
+        return self._nll(hidden, target, scale, mask)
+
+    def _nll(self, hidden: Tensor, target: Tensor, scale: float, mask: Tensor | None) -> Tensor:
         return self.target_log_prob(hidden, target).sum() * -scale
 
     def log_prob(self, hidden: Tensor) -> Tensor:

@@ -15,14 +15,23 @@ from charcnn_ext.ops.linear import linear
 
 
 def full_softmax_nll(
-    hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor, scale: float = 1.0
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    targets: Tensor,
+    scale: float = 1.0,
+    mask: Tensor | None = None,
 ) -> Tensor:
-    """`scale` times the summed negative log-likelihood."""
+    """`scale` times the summed negative log-likelihood.
+
+    If `hidden` is the product of something and a dropout `mask`, giving that saves work. The
+    gradient is then right for that something, but may be 0 for the dropped part of `hidden`.
+    """
     if not dispatch.uses_kernels(weight):
         return full_softmax_reference(hidden, weight, bias, targets).sum() * -scale
     tensors = widen(hidden), widen(weight), widen(bias)
     wanted = [needs_grad(tensor) for tensor in tensors]
-    return _full_softmax(*tensors, targets, scale, wanted, dispatch.wants_bf16())[0]
+    return _full_softmax(*tensors, targets, mask, scale, wanted, dispatch.wants_bf16())[0]
 
 
 def full_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
@@ -30,7 +39,7 @@ def full_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) 
     if not dispatch.uses_kernels(weight) or any(map(needs_grad, (hidden, weight, bias))):
         return full_softmax_reference(hidden, weight, bias, targets)
     tensors = widen(hidden), widen(weight), widen(bias)
-    return _full_softmax(*tensors, targets, 1.0, [False] * 3, dispatch.wants_bf16())[1]
+    return _full_softmax(*tensors, targets, None, 1.0, [False] * 3, dispatch.wants_bf16())[1]
 
 
 def full_softmax_reference(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
@@ -44,6 +53,7 @@ def _run(
     weight: Tensor,
     bias: Tensor,
     targets: Tensor,
+    mask: Tensor | None,
     scale: float,
     wanted: list[bool],
     bf16: bool,
@@ -53,7 +63,8 @@ def _run(
     log_probs = hidden.new_empty(targets.shape)
     grads = [x.new_empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
     given = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
-    arguments = (*inputs, targets.contiguous(), log_probs, scale, *given)
+    mask = None if mask is None else mask.contiguous()
+    arguments = (*inputs, targets.contiguous(), mask, log_probs, scale, *given)
     launch("full_softmax", hidden.device, arguments, bf16)
     return log_probs.sum() * -scale, log_probs, *grads
 
@@ -71,19 +82,19 @@ class FullSoftmaxFunction(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
         if grad is None:
-            return (None,) * 7
+            return (None,) * 8
         # After a plain loss.backward() the saved gradients are the answer as they stand.
         as_saved = type(grad) is Tensor and grad.item() == 1
         grads = [
             None if not want else saved if as_saved else saved * grad
             for saved, want in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
         ]
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None
 
 
 _full_softmax = dispatch.define(
-    "full_softmax(Tensor hidden, Tensor weight, Tensor bias, Tensor targets, float scale,"
-    " bool[] wanted, bool bf16) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    "full_softmax(Tensor hidden, Tensor weight, Tensor bias, Tensor targets, Tensor? mask,"
+    " float scale, bool[] wanted, bool bf16) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
     _run,
     FullSoftmaxFunction.apply,
 )

@@ -14,6 +14,7 @@ bool has_bf16();
 
 bool has_openmp();
 
+std::size_t l1_cache_bytes();
 std::size_t l2_cache_bytes();
 
 // Asks for huge pages under a large block about to be filled: a fresh one otherwise spends longer

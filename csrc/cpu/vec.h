@@ -85,20 +85,23 @@ inline void store(T* to, Vec<T> vector, Index count) {
 #endif
 }
 
-// Alternates the lanes of the lower (Half = 0) or upper halves of two vectors.
-template <int Half, class T, std::size_t... I>
+// Alternates the lanes of the lower (Half = 0) or upper halves of two vectors, or of each group of
+// lanes in them.
+template <int Half, class T, int Group, std::size_t... I>
 inline Vec<T> zip(Vec<T> a, Vec<T> b, std::index_sequence<I...>) {
-  constexpr int lanes = kLanes<T>;
+  constexpr auto source = [](int i) {
+    return i / Group * Group + Half * Group / 2 + i % Group / 2 + i % 2 * int(kLanes<T>);
+  };
 #ifdef __clang__
-  return __builtin_shufflevector(a, b, (Half * lanes / 2 + I / 2 + I % 2 * lanes)...);
+  return __builtin_shufflevector(a, b, source(I)...);
 #else
-  return __builtin_shuffle(a, b, Vec<IntLike<T>>{(Half * lanes / 2 + I / 2 + I % 2 * lanes)...});
+  return __builtin_shuffle(a, b, Vec<IntLike<T>>{source(I)...});
 #endif
 }
 
-template <int Half, class T>
+template <int Half, class T, int Group = kLanes<T>>
 inline Vec<T> zip(Vec<T> a, Vec<T> b) {
-  return zip<Half, T>(a, b, std::make_index_sequence<kLanes<T>>{});
+  return zip<Half, T, Group>(a, b, std::make_index_sequence<kLanes<T>>{});
 }
 
 template <class T, class Combine>

@@ -91,9 +91,16 @@ def test_the_papers_initial_weights():
     assert not weights["encoder.chars.embedding.weight"][0].any()
 
 
+def softmax_input(model, index):
+    seen = []
+    model.output._nll = lambda rows, *_: seen.append(rows)
+    model(model.input_features(WORDS), index, torch.zeros_like(index), model.start_state(3))
+    return seen[0]
+
+
 def test_the_papers_dropout_spares_the_word_vectors():
     model, index = build(Dropouts(0.5), num_layers=1), torch.randint(len(WORDS), (30, 3))
-    dropped, clean = hidden(model, index)[0], hidden(model.eval(), index)[0]
+    dropped, clean = softmax_input(model, index), softmax_input(model.eval(), index)
     kept = dropped != 0
     assert 0.4 < kept.float().mean() < 0.6
     torch.testing.assert_close(dropped[kept], 2 * clean[kept])
@@ -101,7 +108,7 @@ def test_the_papers_dropout_spares_the_word_vectors():
 
 def test_variational_dropout_keeps_its_mask():
     model = build(Dropouts(0.5, variational=True))
-    kept = hidden(model, torch.randint(len(WORDS), (5, 3)))[0] != 0
+    kept = softmax_input(model, torch.randint(len(WORDS), (5, 3))) != 0
     assert (kept == kept[0]).all() and not kept.all()
 
 

@@ -11,7 +11,6 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from charcnn_ext import FusedCharCNN
-from charcnn_ext.ops.dropout import dropout
 
 SIZES = [(9, 12), (8, 3), (3, 4)]
 
@@ -41,8 +40,7 @@ def test_opcheck_on_every_op():
         for subject in SUBJECTS.values():
             results(subject.build(), subject.inputs(5, 7))
         softmax, inputs = SUBJECTS["full_softmax"].build(), SUBJECTS["full_softmax"].inputs(5, 7)
-        results(softmax, inputs, softmax.nll)
-        dropout(torch.ones(3, 4), 0.5)
+        results(softmax, inputs, lambda *xs: softmax.nll(*xs, dropout=0.5))
     recorder.calls[torch.ops.charcnn.gather_rows.default] = torch.randn(3, 4), torch.tensor([2, 2])
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "charcnn::" in name}
     assert {op.name() for op in recorder.calls} == registered

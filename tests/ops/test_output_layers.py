@@ -4,6 +4,7 @@ import torch
 from charcnn_ext import HierarchicalSoftmax
 from charcnn_ext.nn import FullSoftmax
 from charcnn_ext.ops import reference_backend
+from charcnn_ext.ops.dropout import dropout
 
 LAYERS = {
     "full": lambda words, **kw: FullSoftmax(6, words, **kw),
@@ -133,3 +134,18 @@ def test_damaged_clusters_do_not_load(clusters):
     layer = HierarchicalSoftmax(6, 9)
     with pytest.raises((ValueError, IndexError), match="expected"):
         layer.load_state_dict(layer.state_dict() | {"clusters": torch.tensor(clusters)})
+
+
+@pytest.mark.parametrize("layer_type", [FullSoftmax, HierarchicalSoftmax])
+@pytest.mark.parametrize("shared_dim", [None, 0])
+def test_nll_with_dropout_is_dropout_then_nll(layer_type, shared_dim):
+    layer, target = layer_type(80, 300), torch.randint(300, (9, 20))
+    hidden = torch.randn(9, 20, 80, requires_grad=True)
+    leaves = [hidden, *layer.parameters()]
+    with torch.random.fork_rng():
+        expected = layer.nll(dropout(hidden, 0.5, shared_dim), target, 0.01)
+    actual = layer.nll(hidden, target, 0.01, dropout=0.5, shared_dim=shared_dim)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (actual, expected)))
+    layer.eval()
+    assert layer.nll(hidden, target, dropout=0.5) == layer.nll(hidden, target)
