@@ -1,6 +1,6 @@
 """The runs of each table. A run that two tables share has one name, and is made once."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 
@@ -31,6 +31,14 @@ def language(corpus: str) -> list[Run]:
     ]
 
 
+def hierarchical(run: Run) -> Run:
+    """The run on the two-level softmax, at a half (PTB) to a sixth (Czech) of the cost."""
+    if run.options["model"] == "ngram":
+        return run
+    options = run.options | {"softmax": "hierarchical"}
+    return replace(run, name=f"{run.name}-hierarchical", options=options, published=None)
+
+
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
     # One batch size and softmax for all cells, so that only the two sizes differ.
     options = {"model": model, "min_count": 1, "max_vocab": 1000 * thousands}
@@ -41,6 +49,12 @@ def grid_cell(model: str, millions: int, thousands: int) -> Run:
 
 CHAR_SMALL = ptb("char-small", published=92.3)
 CHAR_LARGE = ptb("char-large", published=78.9)
+HIGHWAY = [
+    ptb("char-small", "highway0", 100.3, highway_layers=0),
+    CHAR_SMALL,
+    ptb("char-small", "highway2", 90.1, highway_layers=2),
+    ptb("char-small", "mlp", 111.2, highway_layers=0, mlp_layers=1),
+]
 
 TABLES: dict[str, list[Run]] = {
     "ptb": [CHAR_SMALL, ptb("word-small", published=97.6), CHAR_LARGE],
@@ -50,18 +64,15 @@ TABLES: dict[str, list[Run]] = {
         ptb("rnn", published=124.7),
         Run("ptb-rnn-mixed", published=105.7, mixes=("ptb-rnn", "ptb-ngram")),
     ],
-    "highway": [
-        ptb("char-small", "highway0", 100.3, highway_layers=0),
-        CHAR_SMALL,
-        ptb("char-small", "highway2", 90.1, highway_layers=2),
-        ptb("char-small", "mlp", 111.2, highway_layers=0, mlp_layers=1),
-    ],
-    "czech": language("cs"),
+    "highway": HIGHWAY,
+    "highway-hierarchical": [hierarchical(run) for run in HIGHWAY],
+    "czech": [hierarchical(run) for run in language("cs")],
     "clusters": [
         CHAR_SMALL,
+        hierarchical(CHAR_SMALL),  # by usage
         *(
             ptb("char-small", method, softmax="hierarchical", clustering=method)
-            for method in ("usage", "counts", "random")
+            for method in ("counts", "random")
         ),
     ],
     "tuned": [
