@@ -84,7 +84,7 @@ class ModelConfig:
 
 @dataclass(frozen=True)
 class Dropouts:
-    """Dropout rates. They act only in training and are no part of a saved model."""
+    """Regularisation. It acts only in training and is no part of a saved model."""
 
     dropout: float = 0.5
     """Dropout between the context network's layers and before the softmax."""
@@ -96,6 +96,9 @@ class Dropouts:
     """Dropout on the LSTM's recurrent weights."""
     variational: bool = False
     """Keep one dropout mask for all steps of a batch."""
+    activation_penalty: float = 0.0
+    """Add this times the mean square of the context network's output to each token's loss."""
 
     def __post_init__(self) -> None:
         check_range(self, "dropout input_dropout word_dropout weight_dropout", 0, 1)
+        check_range(self, "activation_penalty", 0, 1e6)

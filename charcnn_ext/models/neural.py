@@ -106,11 +106,19 @@ class LanguageModel(nn.Module):
     def forward(
         self, features: Tensor, index: Tensor, targets: Tensor, state: State
     ) -> tuple[Tensor, State]:
-        """The training loss, summed over the steps and averaged over the batch, and the state."""
+        """The training loss, summed over the steps and averaged over the batch, and the state.
+
+        The activation penalty is in the loss's gradient only, so its value stays a likelihood.
+        """
         hidden, state = self.hidden(features, index, state)
         rate, shared_dim = self.dropouts.dropout, 0 if self.dropouts.variational else None
         scale = 1 / index.shape[1]
         loss = self.output.nll(hidden, targets, scale, dropout=rate, shared_dim=shared_dim)
+        if self.training and self.dropouts.activation_penalty:
+            penalty = hidden.float().square().mean() * (
+                self.dropouts.activation_penalty * len(index)
+            )
+            loss = loss + (penalty - penalty.detach())
         return loss, state
 
     def _drop(self, x: Tensor, rate: float, shared_dim: int | None = None) -> Tensor:

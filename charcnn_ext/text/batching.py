@@ -1,10 +1,13 @@
 """A text as parallel streams, cut into batches of one shape."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from charcnn_ext.text.vocabulary import EOS_ID, UNK_ID
 
 IGNORE = -100
+LINES_IN_A_PASSAGE = 20  # shuffling keeps these together, so that the topic still carries over
 
 
 class Streams:
@@ -35,6 +38,19 @@ class Streams:
         own = slice(part * self.width, (part + 1) * self.width)
         self._ends = edges[1:][own]
         self._places = edges[:-1][own] + np.arange(-1, self.steps)[:, None]
+        # Where each passage begins in the order being read, and how far from there it is in `ids`.
+        self._starts = self._shifts = np.zeros(1, dtype=np.int64)
+
+    def shuffle(self, seed: Sequence[int]) -> None:
+        """Read the text's passages in a random order, which depends on the seed alone."""
+        generator = np.random.default_rng(seed)
+        line_starts = np.flatnonzero(self.ids[:-1] == EOS_ID) + 1
+        first = generator.integers(LINES_IN_A_PASSAGE)
+        edges = np.r_[0, line_starts[first::LINES_IN_A_PASSAGE], len(self.ids)]
+        order = generator.permutation(len(edges) - 1)
+        sizes = np.diff(edges)[order]
+        self._starts = sizes.cumsum() - sizes
+        self._shifts = edges[order] - self._starts
 
     def __len__(self) -> int:
         return self.num_batches
@@ -44,7 +60,8 @@ class Streams:
         if not 0 <= batch < self.num_batches:
             raise IndexError(batch)
         places = self._places + batch * self.steps
-        window = self.ids.take(places, mode="clip").astype(np.int64)
+        shifts = self._shifts[self._starts.searchsorted(places, side="right") - 1]
+        window = self.ids.take(places + shifts, mode="clip").astype(np.int64)
         window[places < 0] = EOS_ID
         known = np.where(window < self.num_classes, window, UNK_ID)
         targets = np.where(places[1:] < self._ends, known[1:], IGNORE)

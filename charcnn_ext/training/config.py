@@ -51,6 +51,8 @@ class Optimization:
     """Parallel streams, over all processes. None is 20, or 100 from 5M training tokens."""
     bptt: int = 35
     """Steps in a batch, and so how far back gradients flow."""
+    shuffle: bool = False
+    """Read the text in a new order each epoch, in passages of 20 lines."""
     optimizer: Literal["sgd", "adamw"] = "sgd"
     """Both see the loss summed over a batch's steps and averaged over its streams."""
     lr: float = 1.0
@@ -65,6 +67,8 @@ class Optimization:
     """Steps over which the rate first rises from zero."""
     weight_decay: float = 0.0
     """adamw: each step shrinks the matrices by this times the rate."""
+    outer_decay_factor: float = 1.0
+    """adamw: embeddings, convolutions and the output layer get this share of the weight decay."""
     clip: float = 5.0
     """Largest L2 norm of the whole gradient."""
     average: float = 0.0
@@ -76,12 +80,12 @@ class Optimization:
     clustering: Literal["usage", "counts", "random"] = "usage"
     """How the hierarchical softmax groups words."""
     seed: int = 0
-    """Seed of the initial weights, the clusters and dropout."""
+    """Seed of the initial weights, the clusters, dropout and shuffling."""
 
     def __post_init__(self) -> None:
         check_range(self, "epochs batch_size bptt", 1, 2**31)
         check_range(self, "lr clip init_scale lr_decay", 1e-12, 1e12)
-        check_range(self, "warmup_steps weight_decay min_improvement", 0)
+        check_range(self, "warmup_steps weight_decay outer_decay_factor min_improvement", 0)
         check_range(self, "average", 0, 1)
         check_range(self, "seed", 0, 2**32)
         if self.weight_decay and self.optimizer == "sgd":
@@ -127,7 +131,7 @@ class TrainConfig:
     model: Preset = "char-small"
     """The preset that sets the defaults of the other options."""
     recipe: Recipe = "paper"
-    """paper is that of Kim et al. (2016); tuned adds AdamW, more dropout and weight averaging."""
+    """paper is that of Kim et al. (2016); tuned reaches a lower perplexity, and sooner."""
     corpus: DataConfig = field(default_factory=DataConfig)
     run: RunConfig = field(default_factory=RunConfig)
     text: TextOptions = field(default_factory=TextOptions)

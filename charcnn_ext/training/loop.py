@@ -80,6 +80,8 @@ class Trainer:
     def _train_batches(self) -> None:
         """Train to the epoch's end or the last step."""
         progress, world = self.progress, self.world
+        if self.options.shuffle:
+            self.step.shuffle((self.options.seed, progress.epoch))
         stride = 1 if world.size == 1 and world.device.type == "cpu" else STEPS_BETWEEN_WAITS
         while (left := min(self.epoch_steps - progress.batch, self.last_step - progress.step)) > 0:
             started = time.perf_counter()

@@ -1,14 +1,16 @@
 """Clipping and updating, and weight averaging. Their state is plain named tensors, for saving."""
 
 import contextlib
+from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from charcnn_ext.ops import clip_gradients, sgd_step
 from charcnn_ext.training.config import Optimization
+
+INNER_LAYERS = ("encoder.highway.", "encoder.mlp.", "context.")
 
 
 class SGD:
@@ -28,11 +30,12 @@ class AdamW:
 
     def __init__(self, model: nn.Module, options: Optimization) -> None:
         self.parameters, self.clip = list(model.parameters()), options.clip
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in self.parameters if p.dim() > 1]},
-            {"params": [p for p in self.parameters if p.dim() == 1], "weight_decay": 0.0},
-        ]
-        self.adamw = torch.optim.AdamW(groups, weight_decay=options.weight_decay, fused=True)
+        by_decay = defaultdict(list)
+        for name, parameter in model.named_parameters():
+            factor = 1.0 if name.startswith(INNER_LAYERS) else options.outer_decay_factor
+            by_decay[options.weight_decay * factor * (parameter.dim() > 1)].append(parameter)
+        groups = [{"params": group, "weight_decay": decay} for decay, group in by_decay.items()]
+        self.adamw = torch.optim.AdamW(groups, fused=True)
         self.tensors: dict[str, Tensor] = {}
         for name, parameter in model.named_parameters():
             state = self.adamw.state[parameter] = {

@@ -39,7 +39,7 @@ PRESETS: dict[str, Options] = {
     "rnn": _OLDER | {"context": "rnn", "lr": 0.002},
     "ngram": {},
 }
-TUNED_EPOCHS = 50
+TUNED_EPOCHS = 25
 FINE_TUNING_LR_FACTOR = 0.25
 
 
@@ -80,13 +80,14 @@ def _tuned(model: str, epochs: object) -> Options:
     """A shorter run has less time to overfit, so it gets less dropout; a large model gets more."""
     is_large = model.endswith("large")
     length = epochs / TUNED_EPOCHS if isinstance(epochs, int) and epochs > 0 else 1
-    strength = min(1, length) ** 0.5 * (1.35 if is_large else 1)
-    rates = {"dropout": 0.4, "input_dropout": 0.3, "weight_dropout": 0.4, "word_dropout": 0.08}
+    strength = min(1, length) ** 0.5 * (1.6 if is_large else 1)
+    rates = {"dropout": 0.25, "input_dropout": 0.2, "weight_dropout": 0.25, "word_dropout": 0.05}
     return (
         _ADAMW
-        | {"epochs": TUNED_EPOCHS, "lr": 0.0015 if is_large else 0.003, "average": 0.1}
+        | {"epochs": TUNED_EPOCHS, "lr": 0.003 if is_large else 0.005, "average": 0.1}
+        | {"weight_decay": 0.2, "outer_decay_factor": 0.1, "activation_penalty": 5.0}
         | {name: round(rate * strength, 2) for name, rate in rates.items()}
-        | {"variational": True, "spell_rare": True}
+        | {"shuffle": True, "spell_rare": True}
     )
 
 

@@ -1,6 +1,6 @@
 """One optimisation step. Nothing in it waits for the device."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -58,6 +58,7 @@ class Step:
 
     def keep_on_device(self, replayer: Callable[[Work], Work] | None) -> None:
         """From now on read the batch and the rate from fixed tensors, as a CUDA graph must."""
+        self._replayer = replayer
         batches = self._batches = DeviceBatches(self.streams, self.features.device)
         self._lr = self.features.new_zeros((), dtype=torch.float32)
 
@@ -66,6 +67,11 @@ class Step:
             self._train((words, batches.index, batches.targets), self._lr)
 
         self._work = replayer(work) if replayer else work
+
+    def shuffle(self, seed: Sequence[int]) -> None:
+        self.streams.shuffle(seed)
+        if self._batches is not None:  # new batches may hold more distinct words than were captured
+            self.keep_on_device(self._replayer)
 
     def __call__(self, batch: int, lr: float) -> None:
         if self._batches is None:

@@ -49,6 +49,7 @@ def grid_cell(model: str, millions: int, thousands: int) -> Run:
 
 CHAR_SMALL = ptb("char-small", published=92.3)
 CHAR_LARGE = ptb("char-large", published=78.9)
+TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
 HIGHWAY = [
     ptb("char-small", "highway0", 100.3, highway_layers=0),
     CHAR_SMALL,
@@ -76,9 +77,9 @@ TABLES: dict[str, list[Run]] = {
         ),
     ],
     "tuned": [
-        ptb("char-small", "tuned-8", recipe="tuned", epochs=8),
+        Run("ptb-char-small-tuned-8", TUNED_8),
         ptb("char-small", "tuned", recipe="tuned"),
-        Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
+        hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         ptb("char-large", "tuned", recipe="tuned"),
     ],
     "large": [

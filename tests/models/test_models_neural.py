@@ -106,6 +106,17 @@ def test_the_papers_dropout_spares_the_word_vectors():
     torch.testing.assert_close(dropped[kept], 2 * clean[kept])
 
 
+def test_the_activation_penalty_is_in_the_gradient_alone():
+    model, index = build(Dropouts(0.0)), torch.randint(len(WORDS), (5, 3))
+    arguments = model.input_features(WORDS), index, index.flip(0), model.start_state(3)
+    plain = model(*arguments)[0]
+    whole = plain + 7 * hidden(model, index)[0].square().mean(2).sum(0).mean()
+    model.dropouts = Dropouts(0.0, activation_penalty=7)
+    loss, leaves = model(*arguments)[0], list(model.parameters())
+    assert loss == plain
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (loss, whole)))
+
+
 def test_variational_dropout_keeps_its_mask():
     model = build(Dropouts(0.5, variational=True))
     kept = softmax_input(model, torch.randint(len(WORDS), (5, 3))) != 0

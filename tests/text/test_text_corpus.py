@@ -119,3 +119,22 @@ def test_rare_words_in_streams(spell_rare, rare_input):
     inputs, targets = Streams(np.array([2, 9, 0], np.int32), 3, 1, 5, spell_rare)[0]
     assert inputs[:, 0].tolist() == [EOS_ID, 2, rare_input]
     assert targets[:, 0].tolist() == [2, UNK_ID, EOS_ID]
+
+
+@pytest.mark.parametrize("lines", [1, 19, 333])
+def test_shuffled_streams_hold_each_line_once_and_in_its_passage(lines):
+    ids = np.concatenate([[line + 2] * (line % 4 + 1) + [EOS_ID] for line in range(lines)])
+    streams = Streams(ids, 1000, 3, 7)
+
+    def read(seed):
+        streams.shuffle(seed)
+        inputs, targets = (np.concatenate(x).T for x in zip(*streams, strict=True))
+        text = targets[targets >= 0]
+        assert inputs[targets >= 0].tolist() == [EOS_ID, *text[:-1]]
+        return [tuple(line) for line in np.split(text, np.flatnonzero(text == EOS_ID)[:-1] + 1)]
+
+    shuffled = read((0, 1))
+    assert sorted(shuffled) == [(n + 2,) * (n % 4 + 1) + (EOS_ID,) for n in range(lines)]
+    if lines > 100:
+        assert read((0, 2)) != shuffled == read((0, 1))
+        assert 10 < np.count_nonzero(np.diff([line[0] for line in shuffled]) != 1) < 18

@@ -23,7 +23,8 @@ WORDS = ["</s>", "<unk>", *(f"w{number}" for number in range(38))]
 
 def streams():
     """Seven batches, of which the last is partly ignored."""
-    return Streams(np.random.default_rng(0).integers(40, size=95, dtype=np.int32), 40, 3, 5)
+    ids = np.random.default_rng(0).integers(-30, 40, size=95, dtype=np.int32)
+    return Streams(ids.clip(0), 40, 3, 5)  # with enough lines to shuffle
 
 
 @pytest.mark.parametrize("device_bytes", [1, 600, graph.DEVICE_BYTES])
@@ -67,7 +68,7 @@ def build(softmax):
     config = configure(filters=(4, 4), char_dim=4, hidden_size=6, softmax=softmax, num_clusters=5)
     vocabulary = Vocabulary(WORDS, np.ones(len(WORDS), dtype=np.int64))
     lexicon = Lexicon(TextOptions(), vocabulary, Alphabet.from_words(WORDS))
-    model = LanguageModel(config.network, lexicon, Dropouts(0.0))
+    model = LanguageModel(config.network, lexicon, Dropouts(0.0, activation_penalty=1.0))
     model.initialize(0.3)
     return model, config.optimization
 
@@ -83,9 +84,12 @@ def trained(step, lr):
     losses = []
     for number, batch in enumerate([3, 4, 5, 6, 0, 1]):
         if batch == 0:
+            step.shuffle((0, 2))
             for part in step.state:
                 part.zero_()
         step(batch, lr / (number + 1))
+        for part in step.state:
+            part.detach_()  # a trace, unlike a graph, runs under autograd
         losses.append(step.loss_sum.float())
         step.loss_sum.zero_()
     return [

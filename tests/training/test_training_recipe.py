@@ -10,7 +10,7 @@ from charcnn_ext.models.saved import load_model
 from charcnn_ext.text import EOS_ID, Streams, TextOptions, load_corpus
 from charcnn_ext.training import configure, loop
 from charcnn_ext.training.clustering import cluster_by_usage
-from charcnn_ext.training.optimizers import Average
+from charcnn_ext.training.optimizers import AdamW, Average
 from charcnn_ext.training.recipes import PRESETS
 
 QUICK = {"optimizer": "adamw", "lr": 0.03, "init_scale": 0.3, "dropout": 0.1, "epochs": 3}
@@ -163,6 +163,34 @@ def test_weight_averaging_lags_by_its_share_and_is_undone():
     with average.applied():
         assert model.weight.item() == pytest.approx(4000 / 1.1, rel=0.01)
     assert model.weight.item() == 4000
+
+
+def test_weight_decay_by_layer(runs):
+    model, _ = load_model(runs.train(max_steps=1, mlp_layers=1, encoder="char+word").folder)
+    options = configure(optimizer="adamw", weight_decay=0.4, outer_decay_factor=0.25).optimization
+    for parameter in model.requires_grad_().parameters():
+        parameter.data.fill_(1)
+        parameter.grad = torch.zeros_like(parameter)
+    AdamW(model, options).step(1.0)
+    for name, parameter in model.named_parameters():
+        is_outer = any(part in name for part in ("chars", "words", "output"))
+        expected = 1.0 if "bias" in name else 0.9 if is_outer else 0.6
+        torch.testing.assert_close(parameter, torch.full_like(parameter, expected), msg=name)
+
+
+def test_each_epoch_is_shuffled_anew(runs, monkeypatch):
+    first_batches, take_step = [], loop.Step.__call__
+
+    def spy(self, batch, lr):
+        if batch == 0:
+            first_batches.append(self.streams[0][1].tobytes())
+        take_step(self, batch, lr)
+
+    monkeypatch.setattr(loop.Step, "__call__", spy)
+    runs.train("in order")
+    runs.train("shuffled", shuffle=True)
+    assert first_batches[0] == first_batches[1]
+    assert len(set(first_batches)) == 3
 
 
 def test_usage_clusters_group_words_of_one_role(runs):

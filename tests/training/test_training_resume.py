@@ -1,6 +1,7 @@
 import errno
 import itertools
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -52,6 +53,13 @@ def test_a_signal_saves_first(runs, monkeypatch, capsys, number, options):
     assert load_model(runs.root / "run")[0].start.any()
     main(["--resume", "--out", str(runs.root / "run")])
     assert runs.outcome("run") == runs.outcome("whole")
+
+
+def test_a_run_that_release_0_1_stopped_ends_as_it_would_have(runs):
+    folder = Path(__file__).parents[1] / "models/format1/stopped-run"
+    out = str(shutil.copytree(folder, runs.root / "run"))
+    result = train(configure(out=out, resume=True, data=str(runs.data)))
+    assert (result.valid_ppl, result.test_ppl) == pytest.approx((5.60756, 5.57424), rel=1e-4)
 
 
 def test_a_crash_before_any_rename_loses_nothing(runs, monkeypatch):
