@@ -21,6 +21,8 @@ from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 
 TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its weights
 MIN_STEPS = 3  # fewer would not repay packing the recurrent weights
+MAX_LANES, MIN_LANE_TOKENS = 32, 8192
+LEAD_IN_TOKENS = 2048  # after which trained LSTMs' states agree to about 1e-5, whatever came before
 WORDS_AT_ONCE = 2048
 WARM_UP_VALUES = 12_000_000  # all of char-small's 10,000 words, in about 0.1 s
 
@@ -34,6 +36,20 @@ def check_device(name: str) -> torch.device:
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).splitlines()[0][:200]
         raise CharCNNError(f"cannot use the device {name!r}: {cause}") from error
+
+
+def _tiles(tokens: np.ndarray) -> list[slice]:
+    """Cuts (steps, batch) into runs of steps, each for one call to the network."""
+    steps = TILE_TOKENS // max(1, tokens.shape[1])
+    return [slice(top, top + steps) for top in range(0, len(tokens) if tokens.size else 0, steps)]
+
+
+def _lane(state: State, lane: int) -> State:
+    return tuple(part[:, lane : lane + 1].contiguous() for part in state)
+
+
+def _is_close(a: Tensor, b: Tensor) -> bool:
+    return torch.allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
 def frozen(method: Method) -> Method:
@@ -81,13 +97,19 @@ class NeuralModel(Model):
             return context.recur(table, tokens, state)
         return context(table, state, tokens)
 
+    def _advance_ids(
+        self, types: list[str], inputs: np.ndarray, state: State
+    ) -> tuple[Tensor, State]:
+        """`_advance`, looking up only the types that occur."""
+        distinct, index = np.unique(inputs.ravel(), return_inverse=True)
+        words = [types[i] for i in distinct.tolist()]
+        return self._advance(words, index.reshape(inputs.shape), state)
+
     def _predict(
         self, types: list[str], inputs: np.ndarray, targets: np.ndarray, state: State
     ) -> tuple[np.ndarray, State]:
         """Log-probabilities of a tile (steps, batch) of vocabulary ids; 0 at `IGNORE`."""
-        distinct, index = np.unique(inputs.ravel(), return_inverse=True)
-        words = [types[i] for i in distinct.tolist()]
-        hidden, state = self._advance(words, index.reshape(inputs.shape), state)
+        hidden, state = self._advance_ids(types, inputs, state)
         real = targets != IGNORE
         rows = hidden.flatten(0, 1) if real.all() else hidden[torch.from_numpy(real)]
         wanted = torch.from_numpy(targets[real]).to(self.device)
@@ -99,14 +121,44 @@ class NeuralModel(Model):
     def stream_log_probs(
         self, types: list[str], ids: np.ndarray, progress: bool = False
     ) -> np.ndarray:
-        inputs, targets = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)[ids]
-        log_probs, state = np.empty(len(ids)), self.network.start_state(1)
-        starts = range(0, len(ids), TILE_TOKENS)
-        style: dict[str, Any] = {"unit": " tokens", "unit_scale": TILE_TOKENS, "leave": False}
-        for start in tqdm(starts, delay=2, disable=not progress or None, **style):
-            tile = np.s_[start : start + TILE_TOKENS, None]
-            log_probs[tile], state = self._predict(types, inputs[tile], targets[tile], state)
-        return log_probs
+        """A long text is cut into lanes that are read side by side, several times as fast.
+
+        The network forgets, so reading the tokens before a lane gives the state at its start.
+        Wherever the previous lane ends in another state, the lane is read again from that one.
+        """
+        lanes = min(MAX_LANES, max(1, len(ids) // MIN_LANE_TOKENS))
+        padding = -len(ids) % lanes
+        inputs = np.pad(np.insert(ids, 0, EOS_ID)[:-1], (0, padding))
+        targets = np.pad(self.vocabulary.ids(types)[ids], (0, padding), constant_values=IGNORE)
+        log_probs = np.empty(len(targets))
+        inputs, targets, results = (x.reshape(lanes, -1).T for x in (inputs, targets, log_probs))
+
+        def read(columns: slice, state: State, bar: tqdm) -> State:
+            for rows in _tiles(inputs[:, columns]):
+                tile = rows, columns
+                results[tile], state = self._predict(types, inputs[tile], targets[tile], state)
+                bar.update(results[tile].size)
+            return state
+
+        style: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "leave": False}
+        with tqdm(total=inputs.size, delay=2, disable=not progress or None, **style) as bar:
+            starts = self._guess_starts(types, inputs[-LEAD_IN_TOKENS:, :-1])
+            ends = read(np.s_[:], starts, bar)
+            state = _lane(ends, 0)
+            for lane in range(1, lanes):
+                if all(map(_is_close, state, _lane(starts, lane))):
+                    state = _lane(ends, lane)
+                else:
+                    bar.total += len(inputs)
+                    state = read(np.s_[lane : lane + 1], state, bar)
+        return log_probs[: len(ids)]
+
+    def _guess_starts(self, types: list[str], lead_ins: np.ndarray) -> State:
+        """The start state, and beside it the states after each column of `lead_ins`."""
+        first, state = (self.network.start_state(size) for size in (1, lead_ins.shape[1]))
+        for rows in _tiles(lead_ins):
+            _, state = self._advance_ids(types, lead_ins[rows], state)
+        return tuple(torch.cat(parts, 1) for parts in zip(first, state, strict=True))
 
     @frozen
     def sentence_log_probs(

@@ -129,7 +129,7 @@ void full_softmax(const Context& context, const FullSoftmax& op) {
     if (target != -1) expect_in_range(target, "target", op.words());
   }
   if (op.mask.present && op.mask.dtype == DType::float32 &&
-      is_worth_skipping(context, op.mask.as<float>(), op.tokens(), op.dim())) {
+      is_worth_skipping(context, op.mask.as<float>(), {op.tokens(), op.words(), op.dim()})) {
     return Pass<float, SparseProjection>(context, op).run();
   }
   with_element_type(op.weight, [&](auto zero) {

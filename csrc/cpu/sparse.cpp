@@ -6,7 +6,8 @@ namespace {
 using V = Vec<float>;
 constexpr Index kMaxTileDepth = 256;
 
-constexpr Index kMinRows = 64, kMinDepth = 64;
+// Beyond these, listing the entries and transposing the right factor cost more than they save.
+constexpr Index kMinRows = 64, kMinDepth = 64, kMinColumns = 1500;
 constexpr double kMaxKept = 0.58;
 
 inline const float* row_at(const float* tile, std::uint16_t offset) {
@@ -56,11 +57,12 @@ Index fitting_depth() {
 
 }  // namespace
 
-bool is_worth_skipping(const Context& context, const float* mask, Index rows, Index depth) {
+bool is_worth_skipping(const Context& context, const float* mask, Extents extents) {
   // With narrower vectors this may be Arm, whose cores multiply faster than they load.
   if (kVectorBytes < 32 || (context.bf16 && has_bf16())) return false;
-  if (rows < kMinRows || depth < kMinDepth) return false;
-  const Index sample = kMinRows * depth;
+  if (extents.rows < kMinRows || extents.depth < kMinDepth || extents.columns < kMinColumns)
+    return false;
+  const Index sample = kMinRows * extents.depth;
   return sample - std::count(mask, mask + sample, 0.0f) <= kMaxKept * sample;
 }
 

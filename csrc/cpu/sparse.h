@@ -10,8 +10,8 @@
 
 namespace charcnn {
 
-// Whether a factor with this dropout mask is better treated as sparse.
-bool is_worth_skipping(const Context& context, const float* mask, Index rows, Index depth);
+// Whether a product is better done this way, given its left factor's dropout mask.
+bool is_worth_skipping(const Context& context, const float* mask, Extents extents);
 
 // Brings memory into L2 a few cache lines at a time, while a product goes through `rows` rows in
 // pairs.

@@ -3,6 +3,7 @@ import json
 import math
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -49,6 +50,22 @@ def test_scores_are_the_networks_own_less_spelling(run, kind):
         assert score.log_prob == pytest.approx(sum(score.token_log_probs))
         assert score.tokens == len(score.words)
         assert score.unknown == sum(word not in lm.vocabulary for word in score.words)
+
+
+@pytest.mark.parametrize("kind", NEURAL)
+@pytest.mark.parametrize("lead_in", [1, 100])
+def test_a_long_text_in_lanes_is_still_one_stream(run, kind, lead_in, monkeypatch):
+    """One token is too short a lead-in, so that lanes have to be read again."""
+    for name, value in {"MIN_LANE": 100, "LEAD_IN": lead_in, "TILE": 64}.items():
+        monkeypatch.setattr(neural, f"{name}_TOKENS", value)
+    lm, types = load(run(kind)), ["</s>", "the", "cat", "sat", "looooked"]
+    ids = np.random.default_rng(0).integers(len(types), size=413)
+    expected = plain_log_probs(lm, [types[i] for i in ids])
+    with mock.patch.object(lm, "_predict", wraps=lm._predict) as predict:
+        np.testing.assert_allclose(lm.stream_log_probs(types, ids), expected, atol=2e-4)
+    widths = {call.args[1].shape[1] for call in predict.call_args_list}
+    assert widths == {4, 1} if lead_in == 1 else 4 in widths
+    assert widths == {4} or (kind, lead_in) != ("window", 100)
 
 
 def test_a_score_depends_on_neither_neighbours_nor_batch_nor_cache(run, kind, monkeypatch):

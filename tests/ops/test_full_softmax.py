@@ -71,7 +71,7 @@ def test_repeated_backward_and_frozen_inputs(frozen):
 
 
 def dropped_case(tokens, dim, words, kept=0.5):
-    """With enough zeros, and from 64 x 64, the float32 kernel skips them."""
+    """With enough zeros, and from a shape of (64, 64, 1500), the float32 kernel skips them."""
     targets = torch.randint(-1, words, (tokens,))
     mask = 2.0 * (torch.rand(tokens, dim) < kept)
     mask[-3], mask[-2:, : dim // 2] = 0, 2
@@ -86,22 +86,22 @@ def dropped_case(tokens, dim, words, kept=0.5):
 
 
 @pytest.mark.parametrize("kept", [0, 0.1, 0.5, 0.9])
-@pytest.mark.parametrize("shape", [(5, 9, 7), (64, 64, 1), (67, 301, 385), (723, 67, 130)])
+@pytest.mark.parametrize("shape", [(5, 9, 7), (64, 64, 1536), (67, 301, 1537), (723, 67, 1501)])
 def test_dropout_mask_changes_no_result(shape, kept):
     assert_matches_reference(*dropped_case(*shape, kept))
 
 
 def test_dropout_mask_with_bf16_and_threads(set_threads):
-    assert_bf16_is_close(*dropped_case(401, 70, 601))
-    assert_threads_agree(*dropped_case(401, 200, 601), set_threads)
+    assert_bf16_is_close(*dropped_case(70, 70, 1601))
+    assert_threads_agree(*dropped_case(401, 70, 1601), set_threads)
     for threads in (3, 16):
         set_threads(threads)
-        assert_matches_reference(*dropped_case(401, 200, 601))
+        assert_matches_reference(*dropped_case(401, 200, 1601))
 
 
 @pytest.mark.parametrize("frozen", range(3))
 def test_dropout_mask_with_a_frozen_input(frozen):
-    function, inputs = dropped_case(70, 70, 200)
+    function, inputs = dropped_case(70, 70, 1500)
     assert_matches_reference(
         lambda *xs: function(*(x.detach() if i == frozen else x for i, x in enumerate(xs))), inputs
     )

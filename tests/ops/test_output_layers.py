@@ -139,7 +139,7 @@ def test_damaged_clusters_do_not_load(clusters):
 @pytest.mark.parametrize("layer_type", [FullSoftmax, HierarchicalSoftmax])
 @pytest.mark.parametrize("shared_dim", [None, 0])
 def test_nll_with_dropout_is_dropout_then_nll(layer_type, shared_dim):
-    layer, target = layer_type(80, 300), torch.randint(300, (9, 20))
+    layer, target = layer_type(80, 1500), torch.randint(1500, (9, 20))
     hidden = torch.randn(9, 20, 80, requires_grad=True)
     leaves = [hidden, *layer.parameters()]
     with torch.random.fork_rng():
