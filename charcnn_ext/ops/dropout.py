@@ -17,7 +17,9 @@ def masked_dropout(x: Tensor, rate: float, shared_dim: int | None) -> tuple[Tens
     """`dropout`, and if the kernel drew it, the mask that x was multiplied by."""
     if rate == 0:
         return x, None
-    shape = [1 if dim == shared_dim else size for dim, size in enumerate(x.shape)]
+    shape = list(x.shape)
+    if shared_dim is not None:
+        shape[shared_dim] = 1
     if rate < 1 and dispatch.uses_kernels(x) and x.dtype.itemsize >= 4:
         mask = _mask(torch.randint(2**63 - 1, (1,), device=x.device), shape, rate, x.dtype)
         return x * mask, mask.expand_as(x)

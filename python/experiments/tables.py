@@ -80,6 +80,7 @@ TABLES: dict[str, list[Run]] = {
         Run("ptb-char-small-tuned-8", TUNED_8),
         ptb("char-small", "tuned", recipe="tuned"),
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
+        Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
         ptb("char-large", "tuned", recipe="tuned"),
     ],
     "large": [

@@ -137,13 +137,13 @@ def test_damaged_clusters_do_not_load(clusters):
 
 
 @pytest.mark.parametrize("layer_type", [FullSoftmax, HierarchicalSoftmax])
-@pytest.mark.parametrize("shared_dim", [None, 0])
+@pytest.mark.parametrize("shared_dim", [None, 0, -2])
 def test_nll_with_dropout_is_dropout_then_nll(layer_type, shared_dim):
     layer, target = layer_type(80, 1500), torch.randint(1500, (9, 20))
     hidden = torch.randn(9, 20, 80, requires_grad=True)
     leaves = [hidden, *layer.parameters()]
     with torch.random.fork_rng():
-        expected = layer.nll(dropout(hidden, 0.5, shared_dim), target, 0.01)
+        expected = layer.nll(dropout(hidden, 0.5, shared_dim and shared_dim % 3), target, 0.01)
     actual = layer.nll(hidden, target, 0.01, dropout=0.5, shared_dim=shared_dim)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (actual, expected)))
