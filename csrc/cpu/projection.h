@@ -12,8 +12,8 @@ namespace charcnn {
 template <class T>
 struct Projection {
   const T* input;  // (rows, dim)
-  const T*
-      mask;  // optional, likewise. Where it is 0, so is the input, whose gradient is not needed
+  // Optional, likewise. Where it is 0, so is the input, whose gradient is not needed there.
+  const T* mask;
   const T* weight;              // (outputs, dim)
   const T* bias;                // (outputs)
   T *grad_input, *grad_weight;  // each optional

@@ -60,8 +60,9 @@ Index fitting_depth() {
 bool is_worth_skipping(const Context& context, const float* mask, Extents extents) {
   // With narrower vectors this may be Arm, whose cores multiply faster than they load.
   if (kVectorBytes < 32 || (context.bf16 && has_bf16())) return false;
-  if (extents.rows < kMinRows || extents.depth < kMinDepth || extents.columns < kMinColumns)
+  if (extents.rows < kMinRows || extents.depth < kMinDepth || extents.columns < kMinColumns) {
     return false;
+  }
   const Index sample = kMinRows * extents.depth;
   return sample - std::count(mask, mask + sample, 0.0f) <= kMaxKept * sample;
 }
@@ -202,8 +203,8 @@ void SparseFactor::spread(Index tile, float* dense, const float* dots, Index row
     for_each_list([&](auto list) {
       const float* dot = dots + list.place;
       for (Index i = 0; i < list.count; ++i) {
-        for (int r = 0; r < list.kRows; ++r)
-          lines[list.kFirst + r][list.offsets[i] / kColumns] = *dot++;
+        const Index k = list.offsets[i] / kColumns;
+        for (int r = 0; r < list.kRows; ++r) lines[list.kFirst + r][k] = *dot++;
       }
     });
   });

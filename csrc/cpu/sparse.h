@@ -3,7 +3,7 @@
 // With scattered zeros, few multiplications can share the loading of the right factor. It is
 // therefore cut into tiles that stay in L1, from which x86 cores load almost as fast as they
 // multiply, and rows go in pairs, which share the loads for the entries that both have kept.
-// Dense bfloat16 products are faster than this, and than its bfloat16 form.
+// In bfloat16 the entries would have to be paired up as they are loaded, which eats the gain.
 #pragma once
 
 #include "cpu/gemm.h"
