@@ -84,12 +84,19 @@ def test_compiled_character_dropout():
         assert_close(results(module, [ids], compiled), expected)
 
 
-def test_compiled_full_softmax_loss():
+@pytest.mark.parametrize("rate", [0.0, 0.5])
+def test_compiled_full_softmax_loss(rate):
     subject = SUBJECTS["full_softmax"]
     module = subject.build()
-    compiled = torch.compile(module.nll, fullgraph=True, dynamic=True, backend="aot_eager")
+
+    def loss(hidden, target):
+        return module.nll(hidden, target, dropout=rate, shared_dim=0)
+
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="aot_eager")
     for inputs in (subject.inputs(5, 7), subject.inputs(9, 12)):
-        assert_close(results(module, inputs, compiled), results(module, inputs, module.nll))
+        with torch.random.fork_rng():
+            expected = results(module, inputs, loss)
+        assert_close(results(module, inputs, compiled), expected)
 
 
 def test_inductor():
