@@ -73,7 +73,9 @@ def _resumes(options: Options) -> bool:
 
 def _preset_defaults(model: str, options: Options) -> Options:
     recipe = _tuned(model, options.get("epochs")) if options.get("recipe") == "tuned" else {}
-    return {"model": model} | recipe | PRESETS.get(model, {})
+    # Without a head start, the first steps switch off nearly all of an MLP's ReLUs for good.
+    start = {"head_start": True} if options.get("mlp_layers") else {}
+    return {"model": model} | start | recipe | PRESETS.get(model, {})
 
 
 def _tuned(model: str, epochs: object) -> Options:
