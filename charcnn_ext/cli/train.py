@@ -34,6 +34,7 @@ def _defaults(argv: Sequence[str]) -> TrainConfig:
     early.add_argument("--model", choices=PRESETS)
     early.add_argument("--recipe", choices=typing.get_args(Recipe))
     early.add_argument("--epochs", type=int)
+    early.add_argument("--mlp-layers", "--mlp_layers", type=int)
     early.add_argument("--out")
     early.add_argument("--init-from", "--init_from")
     early.add_argument("--resume", action="store_true")

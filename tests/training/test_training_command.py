@@ -9,6 +9,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from charcnn_ext.cli.train import main
 from charcnn_ext.training import design
+from charcnn_ext.training.run import stored_options
 
 
 def refusal(capsys, flags):
@@ -110,6 +111,14 @@ main({runs.flags(softmax="hierarchical")})
 assert not {{"torch._dynamo", "sympy"}} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_an_mlp_gets_the_head_start_unless_refused(runs):
+    flags = {"plain": [], "mlp": ["--mlp-layers", "1"]}
+    flags["refused"] = [*flags["mlp"], "--no-head-start"]
+    for name, extra in flags.items():
+        main([*runs.flags(name, max_steps=1), *extra])
+        assert stored_options(runs.root / name).optimization.head_start == (name == "mlp")
 
 
 def test_experiments(runs, monkeypatch, capsys):
