@@ -121,7 +121,7 @@ class NeuralModel(Model):
     def stream_log_probs(
         self, types: list[str], ids: np.ndarray, progress: bool = False
     ) -> np.ndarray:
-        """A long text is cut into lanes that are read side by side, several times as fast.
+        """A long text is cut into lanes that are read side by side, which is faster.
 
         The network forgets, so reading the tokens before a lane gives the state at its start.
         Wherever the previous lane ends in another state, the lane is read again from that one.

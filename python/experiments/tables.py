@@ -32,7 +32,7 @@ def language(corpus: str) -> list[Run]:
 
 
 def hierarchical(run: Run) -> Run:
-    """The run on the two-level softmax, at a half (PTB) to a sixth (Czech) of the cost."""
+    """The run on the two-level softmax, which is faster."""
     if run.options["model"] == "ngram":
         return run
     options = run.options | {"softmax": "hierarchical"}
