@@ -45,7 +45,8 @@ class Origin:
 
 
 def train_neural(config: TrainConfig) -> Result | None:
-    with join_world(config.run.device) as world, contextlib.ExitStack() as stack:
+    world = join_world(config.run.device)
+    with contextlib.ExitStack() as stack:
         # Only the first process sees the run's folder, so the nodes need not share a disk.
         config = world.on_first(lambda: config)
         if config.run.tensorboard:

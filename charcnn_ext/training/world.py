@@ -1,8 +1,10 @@
 """The processes of a run: one, or those that torchrun started."""
 
-import contextlib
+import atexit
+import gc
+import importlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -52,8 +54,8 @@ class World:
         return values
 
 
-@contextlib.contextmanager
-def join_world(device_option: str) -> Iterator[World]:
+def join_world(device_option: str) -> World:
+    """Under torchrun, the first call starts a process group that lasts until the program exits."""
     on_gpu = device_option != "cpu" and torch.cuda.is_available()
     if device_option == "cuda" and not on_gpu:
         raise CharCNNError(f"--device cuda: torch {torch.__version__} finds no GPU")
@@ -63,16 +65,23 @@ def join_world(device_option: str) -> Iterator[World]:
         if device.index >= torch.cuda.device_count():
             raise CharCNNError(f"more processes on this node than its {device.index} GPUs")
         torch.cuda.set_device(device)
-    starts_group = int(os.environ.get("WORLD_SIZE", "1")) > 1 and not _has_group()
-    if starts_group:
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not _has_group():
+        # DDP imports this module, whose default arguments would then hold the group for good.
+        importlib.import_module("torch.distributed.nn")
         dist.init_process_group("nccl" if on_gpu else "gloo")
-    try:
-        yield (
-            World(device, dist.get_rank(), dist.get_world_size()) if _has_group() else World(device)
-        )
-    finally:
-        if starts_group:
-            dist.destroy_process_group()
+        atexit.register(_leave_world)
+    return World(device, dist.get_rank(), dist.get_world_size()) if _has_group() else World(device)
+
+
+def _leave_world() -> None:
+    """End gloo's threads, since one that frees a tensor while Python shuts down aborts the process.
+
+    They end with the last reference to the group. That must not be DDP's, which would wait for them
+    while it holds the interpreter's lock.
+    """
+    gc.collect()
+    if _has_group():
+        dist.destroy_process_group()
 
 
 def _has_group() -> bool:

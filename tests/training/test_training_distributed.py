@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -9,13 +10,16 @@ from charcnn_ext.models.saved import load_model
 
 # One job makes all the runs, because starting it is the slow part.
 SCRIPT = """
-import json, os, signal, sys
+import atexit, json, pathlib, signal, sys
 import torch.distributed as dist
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.training import Interrupted, configure, loop, train
 
-dist.init_process_group("gloo", sys.argv[1], rank=int(sys.argv[2]), world_size=2)
-full, hierarchical, whole, stopped = json.loads(sys.argv[3])
+@atexit.register
+def print_threads():
+    print(*(name.read_text() for name in pathlib.Path("/proc/self/task").glob("*/comm")))
+
+full, hierarchical, whole, stopped = json.loads(sys.argv[1])
 for options in (full, hierarchical, whole):
     assert (train(configure(**options)) is None) == (dist.get_rank() == 1)
 
@@ -37,7 +41,6 @@ loop.Step.__call__ = signalled
 assert refused(Interrupted, stopped)
 loop.Step.__call__ = take_step
 train(configure(**stopped, resume=True))
-dist.destroy_process_group()
 """
 
 
@@ -48,12 +51,19 @@ def test_two_processes(runs, monkeypatch):
     plain = {"dropout": 0.0, "lr": 0.1, "clip": 1.0, "epochs": 1, "encoder": "char+word"}
     options = [runs.options(name, softmax=name, **plain) for name in ("full", "hierarchical")]
     options += [runs.options(name, bptt=5) for name in ("whole", "stopped")]
-    store = (runs.root / "store").as_uri()
+    # The store is served from here, as torchrun's agent serves it.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True)
+    job = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port)}
+    job |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "WORLD_SIZE": "2"}
+    command = [sys.executable, "-c", SCRIPT, json.dumps(options)]
     processes = [
-        subprocess.Popen([sys.executable, "-c", SCRIPT, store, str(rank), json.dumps(options)])
-        for rank in range(2)
+        subprocess.Popen(command, env=job | {"RANK": rank}, stdout=subprocess.PIPE, text=True)
+        for rank in "01"
     ]
-    assert [process.wait() for process in processes] == [0, 0]
+    for process in processes:
+        threads_at_exit, _ = process.communicate()
+        assert process.returncode == 0
+        assert "gloo" not in threads_at_exit  # they could abort the process as Python shuts down
 
     assert runs.outcome("stopped") == runs.outcome("whole")
     for softmax in ("full", "hierarchical"):
