@@ -50,12 +50,7 @@ def grid_cell(model: str, millions: int, thousands: int) -> Run:
 CHAR_SMALL = ptb("char-small", published=92.3)
 CHAR_LARGE = ptb("char-large", published=78.9)
 TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
-HIGHWAY = [
-    ptb("char-small", "highway0", 100.3, highway_layers=0),
-    CHAR_SMALL,
-    ptb("char-small", "highway2", 90.1, highway_layers=2),
-    ptb("char-small", "mlp", 111.2, highway_layers=0, mlp_layers=1),
-]
+MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
 
 TABLES: dict[str, list[Run]] = {
     "ptb": [CHAR_SMALL, ptb("word-small", published=97.6), CHAR_LARGE],
@@ -65,8 +60,12 @@ TABLES: dict[str, list[Run]] = {
         ptb("rnn", published=124.7),
         Run("ptb-rnn-mixed", published=105.7, mixes=("ptb-rnn", "ptb-ngram")),
     ],
-    "highway": HIGHWAY,
-    "highway-hierarchical": [hierarchical(run) for run in HIGHWAY],
+    "highway": [
+        ptb("char-small", "highway0", 100.3, highway_layers=0),
+        CHAR_SMALL,
+        ptb("char-small", "highway2", 90.1, highway_layers=2),
+        ptb("char-small", "mlp", 111.2, **MLP),
+    ],
     "czech": [hierarchical(run) for run in language("cs")],
     "clusters": [
         CHAR_SMALL,
@@ -88,7 +87,7 @@ TABLES: dict[str, list[Run]] = {
         ptb("char-large", "highway0", 84.6, highway_layers=0),
         ptb("char-large", "highway1", 79.7, highway_layers=1),
         CHAR_LARGE,
-        ptb("char-large", "mlp", 92.6, highway_layers=0, mlp_layers=1),
+        ptb("char-large", "mlp", 92.6, **MLP),
     ],
     "variants": [
         ptb("char-large", "highway3", highway_layers=3),
