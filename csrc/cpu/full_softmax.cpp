@@ -4,6 +4,7 @@
 #include "full_softmax.h"
 
 #include "cpu/projection.h"
+#include "cpu/scoring.h"
 #include "cpu/softmax.h"
 
 namespace charcnn {
@@ -16,7 +17,7 @@ class Pass {
  public:
   Pass(const Context& context, const FullSoftmax& op)
       : op_(op),
-        training_(op.grad_hidden.present || op.grad_weight.present || op.grad_bias.present),
+        
         threads_(threads_for(context, (op.tokens() + 4) * op.weight.size() / kLanes<T>)),
         chunks_(std::max<Index>(1, ceil_div(op.tokens(), kChunkTokens))),
         chunk_tokens_(ceil_div(op.tokens(), chunks_)),
@@ -24,7 +25,7 @@ class Pass {
                             op.grad_hidden.as<T>(), op.grad_weight.as<T>(), op.words(), op.dim(),
                             chunk_tokens_, threads_}),
         blocks_(products_.blocks()),
-        logits_(chunk_tokens_ * kStride, training_ ? blocks_ : threads_),
+        logits_(chunk_tokens_ * kStride, blocks_),
         normalisers_(chunk_tokens_, blocks_),
         totals_(chunk_tokens_) {}
 
@@ -42,7 +43,7 @@ class Pass {
         team.barrier();
         for (Index row = mine.begin; row < mine.end; ++row) normalise(tokens.begin + row, row);
         team.barrier();
-        if (!training_) continue;
+        
 
         // Backwards, because the last blocks are still in cache.
         for (Index block = blocks.end; block-- > blocks.begin;) {
@@ -62,7 +63,7 @@ class Pass {
 
   void score_block(const Team& team, Range tokens, Index block) const {
     const Range words = products_.outputs_of(block);
-    T* logits = logits_.part(training_ ? block : team.thread);
+    T* logits = logits_.part(block);
     products_.forward(team, tokens, block, logits);
     for (Index row = 0; row < tokens.size(); ++row) {
       const Index token = tokens.begin + row, column = target(token) - words.begin;
@@ -111,12 +112,12 @@ class Pass {
   }
 
   const FullSoftmax& op_;
-  const bool training_;
+  
   const int threads_;
   const Index chunks_, chunk_tokens_;
   const Products products_;
   const Index blocks_;
-  const Scratch<T> logits_;                   // (tokens, kStride) for each block, or each thread
+  const Scratch<T> logits_;                   // (tokens, kStride) for each block
   const Scratch<Normaliser<T>> normalisers_;  // (tokens) for each block
   const Scratch<T> totals_;                   // (tokens)
 };
@@ -127,6 +128,9 @@ void full_softmax(const Context& context, const FullSoftmax& op) {
   for (Index token = 0; token < op.tokens(); ++token) {
     const Index target = op.targets.as<Index>()[token];
     if (target != -1) expect_in_range(target, "target", op.words());
+  }
+  if (!op.grad_hidden.present && !op.grad_weight.present && !op.grad_bias.present) {
+    return score_targets(context, op);
   }
   if (op.mask.present && op.mask.dtype == DType::float32 &&
       is_worth_skipping(context, op.mask.as<float>(), {op.tokens(), op.words(), op.dim()})) {

@@ -334,7 +334,7 @@ void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extent
   }
   const Index per_word = bf16_ ? 2 : 1;
   const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);
-  const Index fitting = l2_cache_bytes() / 2 / sizeof(T) / words(step) / kPanel<T> * kPanel<T>;
+  const Index fitting = cache_bytes().l2 / 2 / sizeof(T) / words(step) / kPanel<T> * kPanel<T>;
   const Index width =
       piece_size(extents.columns, std::clamp(fitting, kPanel<T>, kBlockColumns), kPanel<T>);
   T* packed = right_buffer<T>();

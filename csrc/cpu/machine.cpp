@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <climits>
+
 #include <cstdint>
 
 #ifdef __linux__
@@ -41,20 +42,15 @@ bool has_openmp() {
 #endif
 }
 
-std::size_t l1_cache_bytes() {
-#ifdef _SC_LEVEL1_DCACHE_SIZE
-  static const long bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
-  if (bytes > 0) return bytes;
-#endif
-  return 32 << 10;
-}
-
-std::size_t l2_cache_bytes() {
+CacheBytes cache_bytes() {
+  static const CacheBytes bytes = [] {
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  static const long bytes = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (bytes > 0) return bytes;
+    const CacheBytes found{sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)};
+    if (found.l1 > 0 && found.l2 > 0) return found;
 #endif
-  return 512 << 10;
+    return CacheBytes{32 << 10, 512 << 10};
+  }();
+  return bytes;
 }
 
 void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] std::size_t bytes) {

@@ -17,7 +17,7 @@ struct Normaliser {
 template <class T>
 Normaliser<T> exponentiate(T* logits, Index count) {
   constexpr T lowest = std::numeric_limits<T>::lowest();
-  const auto larger = [](Vec<T> a, Vec<T> b) { return a > b ? a : b; };
+  
   const Index whole = count / kLanes<T> * kLanes<T>;
   Vec<T> rest = splat(-std::numeric_limits<T>::infinity());
   for (Index i = whole; i < count; ++i) rest[i - whole] = logits[i];
@@ -25,7 +25,7 @@ Normaliser<T> exponentiate(T* logits, Index count) {
   // A finite start, so that a run of logits that are all -inf sums to 0.
   Vec<T> peaks = larger(rest, splat(lowest));
   for (Index i = 0; i < whole; i += kLanes<T>) peaks = larger(load(logits + i), peaks);
-  const T peak = reduce<T>(peaks, larger);
+  const T peak = reduce<T>(peaks, larger<Vec<T>>);
 
   Vec<T> sums{};
   if (whole < count) store(logits + whole, sums = exp_of(rest - peak), count - whole);

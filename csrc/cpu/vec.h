@@ -140,22 +140,39 @@ inline void add_scaled_to(T* to, const T* from, Index count, T scale = 1) {
   for (Index i = 0; i < count; ++i) to[i] += scale * from[i];
 }
 
+// Lane by lane; b where either is NaN.
+template <class V>
+inline V larger(V a, V b) {
+#ifdef __AVX2__
+  asm("" : "+v"(a));  // or GCC turns the one instruction into two, when a is a constant
+#endif
+  return a > b ? a : b;
+}
+
+template <class V>
+inline V smaller(V a, V b) {
+#ifdef __AVX2__
+  asm("" : "+v"(a));
+#endif
+  return a < b ? a : b;
+}
+
 // exp(x) = power * (1 + fraction), where power is 2^n and fraction is a Taylor series on
 // |x - n ln 2| <= ln 2 / 2. Below -87.7 the power is 0, and above 88.4 it is infinite.
 struct SplitExp {
   Vec<float> power, fraction;
 
   explicit SplitExp(Vec<float> x) {
-    x = -88.0f > x ? splat(-88.0f) : x;
-    x = 89.0f < x ? splat(89.0f) : x;
+    x = smaller(splat(89.0f), larger(splat(-88.0f), x));
     // Adding 1.5 * 2^23 rounds to an integer, and leaves it with its bias in the low bits.
     constexpr float kRounder = 12582912.0f + 127;
     const Vec<float> rounded = x * 1.44269504f + kRounder;
     const Vec<float> n = rounded - kRounder;
     const Vec<float> r = x - n * 0.693359375f + n * 2.12194440e-4f;
-    Vec<float> series = r * (1.0f / 5040) + 1.0f / 720;
-    series = (((series * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f;
-    fraction = series * r * r + r;
+    // In pairs of terms, since a long chain of dependent steps would leave the processor waiting.
+    const Vec<float> r2 = r * r, low = r * (1.0f / 6) + 0.5f;
+    const Vec<float> middle = r * (1.0f / 120) + 1.0f / 24, high = r * (1.0f / 5040) + 1.0f / 720;
+    fraction = ((high * r2 + middle) * r2 + low) * r2 + r;
     power = Vec<float>(Vec<std::uint32_t>(rounded) << 23);
   }
 };
@@ -167,7 +184,7 @@ inline Vec<float> exp_of(Vec<float> x) {
 
 // Through exp(2x) - 1, which keeps its relative precision near 0.
 inline Vec<float> tanh_of(Vec<float> x) {
-  const SplitExp e(10.0f < x ? splat(20.0f) : 2 * x);
+  const SplitExp e(smaller(splat(20.0f), 2 * x));
   const Vec<float> minus_one = e.power * e.fraction + (e.power - 1);
   return minus_one / (minus_one + 2);
 }
