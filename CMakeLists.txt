@@ -71,8 +71,7 @@ function(add_cpu_backend name)
     csrc/cpu/rows.cpp
     csrc/cpu/scoring.cpp
     csrc/cpu/sgd.cpp
-    csrc/cpu/sparse.cpp
-    )
+    csrc/cpu/sparse.cpp)
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)

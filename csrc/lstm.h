@@ -7,20 +7,16 @@
 namespace charcnn {
 
 struct Lstm {
-  Array weight;      // (4 * units, units)
-  Array first_cell;  // (batch, units)
-  Array cells;       // (steps, batch, units), written by the forward pass and read by the backward
-  Array gates;       // (steps, batch, 4 * units), activated; likewise, but optional going forward
+  Array weight;  // (4 * units, units)
+  // (steps, batch, 5 * units): the gates and cells, in an order of the kernels' own. The forward
+  // pass writes it if it is given, and the backward pass reads it.
+  Array trace;
 
-  Index steps() const { return cells.shape[0]; }
-  Index batch() const { return cells.shape[1]; }
   Index units() const { return weight.shape[1]; }
 
-  void check() const {
+  void check(Index steps, Index batch) const {
     expect(weight, "weight_hh", weight.dtype, {4 * units(), units()});
-    expect(first_cell, "cell state", weight.dtype, {batch(), units()});
-    expect(cells, "cells", weight.dtype, {steps(), batch(), units()});
-    expect_optional(gates, "gates", weight.dtype, {steps(), batch(), 4 * units()});
+    expect_optional(trace, "trace", weight.dtype, {steps, batch, 5 * units()});
   }
 };
 
@@ -29,31 +25,43 @@ struct LstmForward {
   Array input_gates;   // (rows, 4 * units), biases included
   Array index;         // int64 (steps, batch): each token's row of input_gates
   Array first_hidden;  // (batch, units)
+  Array first_cell;    // (batch, units)
   Array output;        // (steps, batch, units)
+  Array last_cell;     // (batch, units)
+
+  Index steps() const { return output.shape[0]; }
+  Index batch() const { return output.shape[1]; }
 
   void check() const {
-    layer.check();
+    layer.check(steps(), batch());
     const DType dtype = layer.weight.dtype;
     expect(input_gates, "input_gates", dtype, {input_gates.shape[0], 4 * layer.units()});
-    expect(index, "index", DType::int64, {layer.steps(), layer.batch()});
-    expect(first_hidden, "hidden state", dtype, {layer.batch(), layer.units()});
-    expect(output, "output", dtype, {layer.steps(), layer.batch(), layer.units()});
+    expect(index, "index", DType::int64, {steps(), batch()});
+    expect(first_hidden, "hidden state", dtype, {batch(), layer.units()});
+    expect(first_cell, "cell state", dtype, {batch(), layer.units()});
+    expect(output, "output", dtype, {steps(), batch(), layer.units()});
+    expect(last_cell, "last_cell", dtype, {batch(), layer.units()});
   }
 };
 
 struct LstmBackward {
   Lstm layer;
-  Array grad_output;  // (steps, batch, units)
-  Array grad_cell;    // (batch, units): comes in for the last cell, goes out for the first
-  Array grad_gates;   // (steps, batch, 4 * units), before the activations
+  Array grad_output;      // (steps, batch, units)
+  Array grad_last_cell;   // optional (batch, units)
+  Array grad_gates;       // (steps, batch, 4 * units), before the activations
+  Array grad_first_cell;  // (batch, units)
+
+  Index steps() const { return grad_output.shape[0]; }
+  Index batch() const { return grad_output.shape[1]; }
 
   void check() const {
-    layer.check();
-    require(layer.gates.present, "the backward pass needs the gates");
+    layer.check(steps(), batch());
+    require(layer.trace.present, "the backward pass needs the trace");
     const DType dtype = layer.weight.dtype;
-    expect(grad_output, "grad_output", dtype, {layer.steps(), layer.batch(), layer.units()});
-    expect(grad_cell, "grad_cell", dtype, {layer.batch(), layer.units()});
-    expect(grad_gates, "grad_gates", dtype, {layer.steps(), layer.batch(), 4 * layer.units()});
+    expect(grad_output, "grad_output", dtype, {steps(), batch(), layer.units()});
+    expect_optional(grad_last_cell, "grad_last_cell", dtype, {batch(), layer.units()});
+    expect(grad_gates, "grad_gates", dtype, {steps(), batch(), 4 * layer.units()});
+    expect(grad_first_cell, "grad_first_cell", dtype, {batch(), layer.units()});
   }
 };
 

@@ -15,12 +15,13 @@ from charcnn_ext.inference.sampling import best
 from charcnn_ext.inference.word_cache import WordCache
 from charcnn_ext.models.context import State
 from charcnn_ext.models.neural import LanguageModel
-from charcnn_ext.nn import FusedLSTM
+from charcnn_ext.nn import FullSoftmax, FusedLSTM
 from charcnn_ext.ops import unique_rows
 from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 
 TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its weights
 MIN_STEPS = 3  # fewer would not repay packing the recurrent weights
+MANY_SHARED = 0.9  # rows of the batch for each sentence
 MAX_LANES, MIN_LANE_TOKENS = 32, 8192
 LEAD_IN_TOKENS = 2048  # after which trained LSTMs' states agree to about 1e-5, whatever came before
 WORDS_AT_ONCE = 2048
@@ -83,8 +84,12 @@ class NeuralModel(Model):
     @frozen
     def warm_up(self) -> None:
         """Cache the most frequent words, which cost far less in bulk than a query at a time."""
+        self._cache(self.vocabulary.words)
+
+    def _cache(self, words: list[str]) -> None:
+        """Encode the first of these words ahead of their use."""
         table, _ = self._inputs.look_up([EOS])
-        words = self.vocabulary.words[: WARM_UP_VALUES // table.shape[1]]
+        words = words[: WARM_UP_VALUES // table.shape[1]]
         for start in range(0, len(words), WORDS_AT_ONCE):
             self._inputs.look_up(words[start : start + WORDS_AT_ONCE])
 
@@ -105,17 +110,22 @@ class NeuralModel(Model):
         words = [types[i] for i in distinct.tolist()]
         return self._advance(words, index.reshape(inputs.shape), state)
 
-    def _predict(
-        self, types: list[str], inputs: np.ndarray, targets: np.ndarray, state: State
-    ) -> tuple[np.ndarray, State]:
-        """Log-probabilities of a tile (steps, batch) of vocabulary ids; 0 at `IGNORE`."""
-        hidden, state = self._advance_ids(types, inputs, state)
-        real = targets != IGNORE
-        rows = hidden.flatten(0, 1) if real.all() else hidden[torch.from_numpy(real)]
-        wanted = torch.from_numpy(targets[real]).to(self.device)
-        log_probs = np.zeros(targets.shape)
-        log_probs[real] = self.network.output.target_log_prob(rows, wanted).cpu().numpy()
-        return log_probs, state
+    def _predict(self, hidden: Tensor, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Log-probabilities of vocabulary ids, each after that row of the flattened `hidden`."""
+        hidden, output = hidden.flatten(0, 1), self.network.output
+        used, first, index = np.unique(rows, return_index=True, return_inverse=True)
+        ids, rows_at, used_at, first_at, index_at = (
+            torch.from_numpy(x).to(self.device).long() for x in (targets, rows, used, first, index)
+        )
+        if not isinstance(output, FullSoftmax):
+            return output.target_log_prob(hidden.index_select(0, rows_at), ids).cpu().numpy()
+        # One target settles a row's normaliser. Any other differs from it by their logits.
+        log_probs = output.target_log_prob(hidden.index_select(0, used_at), ids[first_at])[index_at]
+        others = torch.from_numpy(np.flatnonzero(targets != targets[first][index])).to(self.device)
+        own, known = ids[others], ids[first_at][index_at][others]
+        gaps = (hidden[rows_at[others]] * (output.weight[own] - output.weight[known])).sum(1)
+        log_probs[others] += gaps + output.bias[own] - output.bias[known]
+        return log_probs.cpu().numpy()
 
     @frozen
     def stream_log_probs(
@@ -126,6 +136,7 @@ class NeuralModel(Model):
         The network forgets, so reading the tokens before a lane gives the state at its start.
         Wherever the previous lane ends in another state, the lane is read again from that one.
         """
+        self._cache(types)
         lanes = min(MAX_LANES, max(1, len(ids) // MIN_LANE_TOKENS))
         padding = -len(ids) % lanes
         inputs = np.pad(np.insert(ids, 0, EOS_ID)[:-1], (0, padding))
@@ -136,7 +147,10 @@ class NeuralModel(Model):
         def read(columns: slice, state: State, bar: tqdm) -> State:
             for rows in _tiles(inputs[:, columns]):
                 tile = rows, columns
-                results[tile], state = self._predict(types, inputs[tile], targets[tile], state)
+                hidden, state = self._advance_ids(types, inputs[tile], state)
+                wanted = torch.from_numpy(targets[tile]).to(self.device)
+                results[tile] = self.network.output.target_log_prob(hidden, wanted).cpu().numpy()
+
                 bar.update(results[tile].size)
             return state
 
@@ -166,27 +180,32 @@ class NeuralModel(Model):
     ) -> np.ndarray:
         """Sentences advance side by side, a few steps at a time, and drop out as they end.
 
-        Those that agree so far share a row of the batch, as an n-best list's often do.
+        Those that agree so far share a row of the batch, as first words and n-best lists often do.
         """
-        inputs, target_of_type = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)
+        self._cache(types)
+        inputs, targets = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)[ids]
         log_probs, ends = np.empty(len(ids)), lengths.cumsum()
-        for first in range(0, len(lengths), TILE_TOKENS):
-            end = ends[first : first + TILE_TOKENS]
-            at = end - lengths[first : first + TILE_TOKENS]
+        starts = ends - lengths
+        order = np.lexsort([ids[np.minimum(starts + i, ends - 1)] for i in (2, 1, 0)])
+        for first in range(0, len(order), TILE_TOKENS):
+            at, end = (x[order[first : first + TILE_TOKENS]] for x in (starts, ends))
             row, state = np.zeros_like(at), self.network.start_state(1)
             while len(at):
+                # Paths that part within a tile share none of it, so go slowly while many are shared.
+                fewest = 1 if len(np.unique(row)) < MANY_SHARED * len(at) else MIN_STEPS
                 typical = np.sort(end - at)[len(at) // 2]
-                steps = min(typical, max(MIN_STEPS, TILE_TOKENS // 2 // len(at)))
+                steps = min(typical, max(fewest, TILE_TOKENS // 2 // len(at)))
                 places = at[:, None] + np.arange(steps)
                 real = places < end[:, None]
-                ahead = np.where(real, ids.take(places, mode="clip"), -1)
-                paths = torch.from_numpy(np.column_stack([row, inputs[at], ahead]))
-                distinct, row = (part.numpy() for part in unique_rows(paths))
-                parents, tokens = torch.from_numpy(distinct[:, 0]), distinct[:, 1:].T
-                targets = np.where(tokens[1:] >= 0, target_of_type[tokens[1:]], IGNORE)
-                state = tuple(part[:, parents] for part in state)
-                tile, state = self._predict(types, tokens[:-1].clip(EOS_ID), targets, state)
-                log_probs[places[real]] = tile.T[row][real]
+                paths = np.column_stack(
+                    [row, np.where(real, inputs.take(places, mode="clip"), EOS_ID)]
+                )
+                distinct, row = (part.numpy() for part in unique_rows(torch.from_numpy(paths)))
+                parents = torch.from_numpy(distinct[:, 0]).to(self.device)
+                state = tuple(part.index_select(1, parents) for part in state)
+                hidden, state = self._advance_ids(types, distinct[:, 1:].T, state)
+                rows = row[:, None] + np.arange(steps) * len(distinct)
+                log_probs[places[real]] = self._predict(hidden, targets[places[real]], rows[real])
                 goes_on = at + steps < end
                 at, end, row = at[goes_on] + steps, end[goes_on], row[goes_on]
         return log_probs

@@ -1,5 +1,6 @@
 """Rows that a frozen model computes once for each word."""
 
+import contextlib
 import threading
 from collections.abc import Callable
 
@@ -22,7 +23,10 @@ class WordCache:
     def look_up(self, words: list[str]) -> tuple[Tensor, list[int]]:
         """A table, and the row in it of each of at least one word."""
         with self._lock:
+            with contextlib.suppress(KeyError):
+                return self._table, list(map(self._rows.__getitem__, words))
             missing = [word for word in dict.fromkeys(words) if word not in self._rows]
+
             if len(self._rows) + len(missing) > len(self._table):
                 # A new table, since another thread may be reading this one.
                 missing = list(dict.fromkeys(words))
@@ -30,7 +34,7 @@ class WordCache:
                 size = max(len(missing), min(CACHE_BYTES // values[0].nbytes, MAX_ROWS))
                 self._table, self._rows = values.new_empty(size, values.shape[1]), {}
                 self._append(missing, values)
-            elif missing:
+            else:
                 self._append(missing, self._compute(missing))
             return self._table, [self._rows[word] for word in words]
 

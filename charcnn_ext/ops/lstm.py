@@ -24,7 +24,7 @@ def lstm(
         return lstm_reference(input_gates, index, hidden, cell, weight)
     tensors = widen(input_gates), widen(hidden), widen(cell), widen(weight)
     training = any([needs_grad(tensor) for tensor in tensors])  # noqa: C419 (traceable)
-    output, last_cell, _, _ = _forward(*tensors, index, training, dispatch.wants_bf16())
+    output, last_cell, _ = _forward(*tensors, index, training, dispatch.wants_bf16())
     return dispatch.narrow(output, weight.dtype), dispatch.narrow(last_cell, weight.dtype)
 
 
@@ -49,61 +49,58 @@ def _run_forward(
     index: Tensor | None,
     training: bool,
     bf16: bool,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor]:
     if index is None:
         steps, batch = input_gates.shape[:2]
         index = torch.arange(steps * batch, device=weight.device).view(steps, batch)
         input_gates = input_gates.flatten(0, 1)
     (steps, batch), units = index.shape, weight.shape[1]
-    output, cells = weight.new_empty(steps, batch, units), weight.new_empty(steps, batch, units)
-    gates = weight.new_empty(steps if training else 0, batch, 4 * units)
-    layer = (weight.contiguous(), cell.contiguous(), cells, gates if training else None)
-    arguments = (layer, input_gates.contiguous(), index.contiguous(), hidden.contiguous(), output)
-    launch("lstm_forward", weight.device, arguments, bf16)
-    return output, cells[-1].clone(), cells, gates
+    output, last_cell = weight.new_empty(steps, batch, units), weight.new_empty(batch, units)
+    trace = weight.new_empty(steps if training else 0, batch, 5 * units)
+    layer = (weight.contiguous(), trace if training else None)
+    inputs = [tensor.contiguous() for tensor in (input_gates, index, hidden, cell)]
+    launch("lstm_forward", weight.device, (layer, *inputs, output, last_cell), bf16)
+    return output, last_cell, trace
 
 
 def _run_backward(
     launch: Launch,
     grad_output: Tensor,
-    grad_cell: Tensor,
+    grad_cell: Tensor | None,
     weight: Tensor,
-    cell: Tensor,
-    cells: Tensor,
-    gates: Tensor,
+    trace: Tensor,
     bf16: bool,
 ) -> tuple[Tensor, Tensor]:
-    grad_gates = gates.new_empty(gates.shape)
-    grad_cell = grad_cell.clone(memory_format=torch.contiguous_format)
-    layer = tuple(tensor.contiguous() for tensor in (weight, cell, cells, gates))
-    arguments = (layer, grad_output.contiguous(), grad_cell, grad_gates)
-    launch("lstm_backward", weight.device, arguments, bf16)
-    return grad_gates, grad_cell
+    steps, batch, units = grad_output.shape
+    grads = weight.new_empty(steps, batch, 4 * units), weight.new_empty(batch, units)
+    layer = (weight.contiguous(), trace.contiguous())
+    grad_cell = None if grad_cell is None else grad_cell.contiguous()
+    launch(
+        "lstm_backward", weight.device, (layer, grad_output.contiguous(), grad_cell, *grads), bf16
+    )
+    return grads
 
 
 class LstmFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        input_gates, hidden, cell, weight, index, _, ctx.bf16 = arguments
-        output, last_cell, cells, gates = dispatch.below_autograd(_forward, *arguments)
-        ctx.save_for_backward(output, hidden, index, weight, cell, cells, gates)
+        input_gates, hidden, _, weight, index, _, ctx.bf16 = arguments
+        output, last_cell, trace = dispatch.below_autograd(_forward, *arguments)
+        ctx.save_for_backward(output, hidden, index, weight, trace)
         ctx.rows = input_gates.shape[0]
-        ctx.mark_non_differentiable(cells, gates)
+        ctx.mark_non_differentiable(trace)
         ctx.set_materialize_grads(False)
-        return output, last_cell, cells, gates
+        return output, last_cell, trace
 
     @staticmethod
     def backward(
         ctx: Any, grad_output: Tensor | None, grad_cell: Tensor | None, *_: None
     ) -> tuple[Tensor | None, ...]:
         dispatch.refuse_second_derivative()
-        output, hidden, index, weight, cell, cells, gates = ctx.saved_tensors
+        output, hidden, index, weight, trace = ctx.saved_tensors
         wants_gates, wants_hidden, _, wants_weight = ctx.needs_input_grad[:4]
         grad_output = torch.zeros_like(output) if grad_output is None else grad_output
-        grad_cell = torch.zeros_like(cell) if grad_cell is None else grad_cell
-        grad_gates, grad_cell = _backward(
-            grad_output, grad_cell, weight, cell, cells, gates, ctx.bf16
-        )
+        grad_gates, grad_cell = _backward(grad_output, grad_cell, weight, trace, ctx.bf16)
         rows = grad_gates.flatten(0, 1)
         grad_hidden = grad_weight = None
         if wants_hidden:
@@ -119,12 +116,12 @@ class LstmFunction(torch.autograd.Function):
 
 _forward = dispatch.define(
     "lstm(Tensor input_gates, Tensor hidden, Tensor cell, Tensor weight, Tensor? index,"
-    " bool training, bool bf16) -> (Tensor, Tensor, Tensor, Tensor)",
+    " bool training, bool bf16) -> (Tensor, Tensor, Tensor)",
     _run_forward,
     LstmFunction.apply,
 )
 _backward = dispatch.define(
-    "lstm_backward(Tensor grad_output, Tensor grad_cell, Tensor weight, Tensor cell, Tensor cells,"
-    " Tensor gates, bool bf16) -> (Tensor, Tensor)",
+    "lstm_backward(Tensor grad_output, Tensor? grad_cell, Tensor weight, Tensor trace,"
+    " bool bf16) -> (Tensor, Tensor)",
     _run_backward,
 )

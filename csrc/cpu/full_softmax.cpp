@@ -17,7 +17,7 @@ class Pass {
  public:
   Pass(const Context& context, const FullSoftmax& op)
       : op_(op),
-        
+
         threads_(threads_for(context, (op.tokens() + 4) * op.weight.size() / kLanes<T>)),
         chunks_(std::max<Index>(1, ceil_div(op.tokens(), kChunkTokens))),
         chunk_tokens_(ceil_div(op.tokens(), chunks_)),
@@ -43,7 +43,6 @@ class Pass {
         team.barrier();
         for (Index row = mine.begin; row < mine.end; ++row) normalise(tokens.begin + row, row);
         team.barrier();
-        
 
         // Backwards, because the last blocks are still in cache.
         for (Index block = blocks.end; block-- > blocks.begin;) {
@@ -112,7 +111,7 @@ class Pass {
   }
 
   const FullSoftmax& op_;
-  
+
   const int threads_;
   const Index chunks_, chunk_tokens_;
   const Products products_;

@@ -13,7 +13,7 @@ template <class T>
 constexpr Index kPanel = kTileVectors * kLanes<T>;
 
 constexpr Index kBlockWords = 384;    // depth of one pass over the output
-constexpr Index kBlockColumns = 768;  // at most; a packed block takes half of L2
+constexpr Index kBlockColumns = 768;  // at most
 constexpr Index kRunsAhead = 8;       // how far packing fetches ahead
 constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
 constexpr Index kDotRows = 16;  // up to here, packing the right factor costs more than it saves
@@ -271,11 +271,11 @@ void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns
   });
 }
 
-// At most kBlockWords deep. The tiles of a strip pass over one panel after another; if the panels
-// are `streamed` from beyond L2, those tiles share the fetching of the next panel.
+// At most kBlockWords deep. The tiles of a strip pass over one panel after another, and share the
+// fetching of the next, which may lie beyond L2.
 template <class T>
 void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
-                             Extents extents, bool streamed) const {
+                             Extents extents) const {
   const Index block_words = words(extents.depth);
   with_precision<T>(bf16_, [&](auto precision) {
     using Precision = decltype(precision);
@@ -299,8 +299,7 @@ void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, 
         const Index width = std::min(kPanel<T>, extents.columns - column);
         const Index vectors = ceil_div(width, kLanes<T>);
         const T* panel = panels + column * panel_words;
-        const char* next = reinterpret_cast<const char*>(panel);
-        if (streamed) next += kPanel<T> * panel_words * sizeof(T);
+        const char* next = reinterpret_cast<const char*>(panel + kPanel<T> * panel_words);
         for (Index tile = 0, row = 0; tile < tiles; ++tile) {
           const Index height = short_rows + (tile < rows - short_rows * tiles);
           kernels[(height - 1) * kTileVectors + vectors - 1](
@@ -322,7 +321,7 @@ void Gemm<T>::multiply_packed(Output<T> output, Factor<T> left, const T* packed,
   for (Index k = 0; k == 0 || k < extents.depth; k += step) {
     multiply_block(output.accumulating(k > 0), left.from(0, k), packed + k / pack * kPanel<T>,
                    words(extents.depth),
-                   {extents.rows, extents.columns, std::min(step, extents.depth - k)}, true);
+                   {extents.rows, extents.columns, std::min(step, extents.depth - k)});
   }
 }
 
@@ -334,9 +333,7 @@ void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extent
   }
   const Index per_word = bf16_ ? 2 : 1;
   const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);
-  const Index fitting = cache_bytes().l2 / 2 / sizeof(T) / words(step) / kPanel<T> * kPanel<T>;
-  const Index width =
-      piece_size(extents.columns, std::clamp(fitting, kPanel<T>, kBlockColumns), kPanel<T>);
+  const Index width = piece_size(extents.columns, kBlockColumns, kPanel<T>);
   T* packed = right_buffer<T>();
   for (Index column = 0; column < extents.columns; column += width) {
     const Index columns = std::min(width, extents.columns - column);
@@ -344,7 +341,7 @@ void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extent
       const Index depth = std::min(step, extents.depth - k);
       pack(packed, 0, right.from(column, k), columns, depth);
       multiply_block(output.from(0, column).accumulating(k > 0), left.from(0, k), packed,
-                     words(depth), {extents.rows, columns, depth}, false);
+                     words(depth), {extents.rows, columns, depth});
     }
   }
 }

@@ -80,7 +80,7 @@ class Gemm {
  private:
   Index words(Index depth) const { return bf16_ ? ceil_div(depth, 2) : depth; }
   void multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
-                      Extents extents, bool streamed) const;
+                      Extents extents) const;
 
   bool bf16_;
 };

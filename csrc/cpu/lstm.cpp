@@ -1,6 +1,9 @@
 // Threads divide a step by units and, when there are many threads, by rows of the batch too. Each
 // packs its own slice of the weight once for the sequence and applies the cell to its own block of
 // the product, so a step has one barrier and moves only the hidden state between caches.
+//
+// Threads that write halves of the same rows take cache lines from each other, through their
+// prefetchers. So the cell state is each thread's own, and the trace keeps a unit's rows together.
 #include "lstm.h"
 
 #include "cpu/gemm.h"
@@ -11,148 +14,188 @@ namespace {
 constexpr Index kRowsAtOnce = 48;
 constexpr Index kStepsToRepayPacking = 3;
 
-// Calls body(team, block, packed, product) on each thread, with scratch memory for its packed
-// weights and for kRowsAtOnce rows of a product `gates` times as wide as its block.
+// A thread's block of (batch, units), and its memory.
+template <class T>
+struct Share {
+  Range rows, units;
+  Index width;  // the units, in whole vectors
+  T* packed;    // its slice of the weight
+  T* product;   // kRowsAtOnce rows
+  T* carried;   // (rows, width): the cell state, or its gradient
+
+  T* carry(Index row, Index i) const { return carried + (row - rows.begin) * width + i; }
+};
+
+// Calls body(team, share) on each thread, for a product `gates` times as wide as its block. What is
+// carried starts as `first` (zeros if absent), and ends in `last`.
 template <class T, class Body>
-void for_each_block(const Context& context, const Lstm& layer, const Gemm<T>& gemm, Index gates,
-                    bool packs, Body body) {
-  const int threads = threads_for(context, (layer.batch() + 4) * layer.weight.size() / kLanes<T>);
+void for_each_share(const Context& context, const Gemm<T>& gemm, Index gates, bool packs,
+                    const Array& first, const Array& last, Body body) {
+  const Index batch = last.shape[0], units = last.shape[1];
+  const int threads = threads_for(context, (batch + 4) * 4 * units * units / kLanes<T>);
   // OpenMP may grant fewer threads than asked, so sizes are settled inside the region. Running out
   // of memory there is reported afterwards.
   bool out_of_memory = false;
   parallel(threads, [&](const Team& team) {
-    const Block block = share_grid(team, layer.batch(), layer.units(), kLanes<T>);
-    const Index columns = gates * round_up(block.columns.size(), kLanes<T>);
-    const Index packed = packs ? gemm.packed_size(columns, 4 / gates * layer.units()) : 0;
+    const auto [rows, columns] = share_grid(team, batch, units, kLanes<T>);
+    const Index width = round_up(columns.size(), kLanes<T>), product = kRowsAtOnce * gates * width;
+    const Index packed = packs ? gemm.packed_size(gates * width, 4 / gates * units) : 0;
     std::unique_ptr<Scratch<T>> memory;
     try {
-      memory = std::make_unique<Scratch<T>>(packed + kRowsAtOnce * columns);
+      memory = std::make_unique<Scratch<T>>(packed + product + rows.size() * width);
     } catch (const std::bad_alloc&) {
 #pragma omp atomic write
       out_of_memory = true;
     }
     team.barrier();
-    if (!out_of_memory) body(team, block, memory->part(), memory->part() + packed);
+    if (out_of_memory) return;
+
+    T* start = memory->part();
+    const Share<T> share{rows, columns, width, start, start + packed, start + packed + product};
+    std::fill_n(share.carried, rows.size() * width, T{0});
+    for (Index row = rows.begin; first.present && row < rows.end; ++row) {
+      std::copy_n(first.as<T>() + row * units + columns.begin, columns.size(), share.carry(row, 0));
+    }
+    body(team, share);
+    for (Index row = rows.begin; row < rows.end; ++row) {
+      std::copy_n(share.carry(row, 0), columns.size(), last.as<T>() + row * units + columns.begin);
+    }
   });
   if (out_of_memory) throw std::bad_alloc();
 }
 
+// A vector of units in one row of one step.
+template <class T>
+struct Cell {
+  Vec<T> in, forget, candidate, out, previous;
+
+  Vec<T> value() const { return forget * previous + in * candidate; }
+
+  // A step's trace is (vectors of units, batch, the five fields, the vector's lanes).
+  static T* place(const Lstm& layer, Index step, Index row, Index unit, Index lanes) {
+    const Index batch = layer.trace.shape[1];
+    return layer.trace.as<T>() + 5 * ((step * layer.units() + unit) * batch + row * lanes);
+  }
+
+  void write(T* to, Index lanes) const {
+    for (const Vec<T>& field : {in, forget, candidate, out, previous}) {
+      store(to, field, lanes);
+      to += lanes;
+    }
+  }
+
+  static Cell read(const T* from, Index lanes) {
+    const auto field = [&](Index number) { return load(from + number * lanes, lanes); };
+    return {field(0), field(1), field(2), field(3), field(4)};
+  }
+};
+
+// Calls body(row, i, lanes) for each vector of the share's units, from `i`, in `rows`.
+template <class T, class Body>
+inline void for_each_vector(const Share<T>& share, Range rows, Body body) {
+  const Index count = share.units.size(), whole = count / kLanes<T> * kLanes<T>;
+  for (Index row = rows.begin; row < rows.end; ++row) {
+    for (Index i = 0; i < whole; i += kLanes<T>) body(row, i, kLanes<T>);
+    if (whole < count) body(row, whole, count - whole);
+  }
+}
+
 template <class T>
 void forward(const Context& context, const LstmForward& op) {
-  using V = Vec<T>;
   const Lstm& layer = op.layer;
-  const Index units = layer.units(), batch = layer.batch();
+  const Index units = layer.units(), batch = op.batch();
   const Gemm<T> gemm(context);
-  const bool packs = layer.steps() >= kStepsToRepayPacking;
+  const bool packs = op.steps() >= kStepsToRepayPacking || batch > kRowsAtOnce;
 
-  for_each_block(
-      context, layer, gemm, 4, packs, [&](const Team& team, Block block, T* packed, T* product) {
-        const Index first = block.columns.begin, count = block.columns.size();
-        const Index width = round_up(count, kLanes<T>);
-        const auto weight = [&](Index gate) {
-          return along_depth(layer.weight.as<T>() + (gate * units + first) * units, units);
-        };
-        for (Index gate = 0; packs && gate < 4; ++gate) {
-          gemm.pack(packed, gate * width, weight(gate), count, units);
+  const auto run = [&](const Team& team, const Share<T> share) __attribute__((flatten)) {
+    const Index first = share.units.begin, count = share.units.size(), width = share.width;
+    const auto weight = [&](Index gate) {
+      return along_depth(layer.weight.as<T>() + (gate * units + first) * units, units);
+    };
+    for (Index gate = 0; packs && gate < 4; ++gate) {
+      gemm.pack(share.packed, gate * width, weight(gate), count, units);
+    }
+
+    const T* hidden = op.first_hidden.as<T>();
+    for (Index step = 0; step < op.steps(); ++step) {
+      T* output = op.output.as<T>() + step * batch * units;
+      const Index* index = op.index.as<Index>() + step * batch;
+      for (Index top = share.rows.begin; top < share.rows.end; top += kRowsAtOnce) {
+        const Range rows{top, std::min(top + kRowsAtOnce, share.rows.end)};
+        const Factor<T> state = along_depth(hidden + top * units, units);
+        const Output<T> product{share.product, 4 * width};
+        if (packs)
+          gemm.multiply_packed(product, state, share.packed, {rows.size(), 4 * width, units});
+        for (Index gate = 0; !packs && gate < 4; ++gate) {
+          gemm.multiply(product.from(0, gate * width), state, weight(gate),
+                        {rows.size(), count, units});
         }
 
-        const T *hidden = op.first_hidden.as<T>(), *cell = layer.first_cell.as<T>();
-        for (Index step = 0; step < layer.steps(); ++step) {
-          T* next_hidden = op.output.as<T>() + step * batch * units;
-          T* next_cell = layer.cells.as<T>() + step * batch * units;
-          for (Index top = block.rows.begin; top < block.rows.end; top += kRowsAtOnce) {
-            const Index rows = std::min(kRowsAtOnce, block.rows.end - top);
-            const Factor<T> state = along_depth(hidden + top * units, units);
-            if (packs) {
-              gemm.multiply_packed({product, 4 * width}, state, packed, {rows, 4 * width, units});
-            }
-            for (Index gate = 0; !packs && gate < 4; ++gate) {
-              gemm.multiply({product + gate * width, 4 * width}, state, weight(gate),
-                            {rows, count, units});
-            }
-
-            for (Index row = top; row < top + rows; ++row) {
-              const Index token = step * batch + row;
-              const T* from_input =
-                  op.input_gates.as<T>() + op.index.as<Index>()[token] * 4 * units;
-              const T* from_state = product + (row - top) * 4 * width;
-              for (Index i = 0; i < count; i += kLanes<T>) {
-                const Index unit = first + i, at = row * units + unit, lanes = count - i;
-                const auto logit = [&](Index gate) {
-                  return load(from_input + gate * units + unit, lanes) +
-                         load(from_state + gate * width + i, lanes);
-                };
-                const V in = sigmoid(logit(0)), forget = sigmoid(logit(1));
-                const V candidate = tanh_of(logit(2)), out = sigmoid(logit(3));
-                const V value = forget * load(cell + at, lanes) + in * candidate;
-                store(next_cell + at, value, lanes);
-                store(next_hidden + at, out * tanh_of(value), lanes);
-                if (!layer.gates.present) continue;
-                T* saved = layer.gates.as<T>() + token * 4 * units + unit;
-                store(saved, in, lanes);
-                store(saved + units, forget, lanes);
-                store(saved + 2 * units, candidate, lanes);
-                store(saved + 3 * units, out, lanes);
-              }
-            }
-          }
-          hidden = next_hidden, cell = next_cell;
-          team.barrier();
-        }
-      });
+        for_each_vector(share, rows, [&](Index row, Index i, Index lanes) {
+          const T* from_input = op.input_gates.as<T>() + index[row] * 4 * units + first + i;
+          const T* from_state = product.from(row - top, i).data;
+          const auto logit = [&](Index gate) {
+            return load(from_input + gate * units, lanes) + load(from_state + gate * width, lanes);
+          };
+          const Cell<T> cell{sigmoid(logit(0)), sigmoid(logit(1)), tanh_of(logit(2)),
+                             sigmoid(logit(3)), load(share.carry(row, i))};
+          store(share.carry(row, i), cell.value());
+          store(output + row * units + first + i, cell.out * tanh_of(cell.value()), lanes);
+          if (layer.trace.present)
+            cell.write(cell.place(layer, step, row, first + i, lanes), lanes);
+        });
+      }
+      hidden = output;
+      team.barrier();
+    }
+  };
+  for_each_share(context, gemm, 4, packs, op.first_cell, op.last_cell, run);
 }
 
 template <class T>
 void backward(const Context& context, const LstmBackward& op) {
   using V = Vec<T>;
   const Lstm& layer = op.layer;
-  const Index units = layer.units(), batch = layer.batch();
+  const Index units = layer.units(), batch = op.batch();
   const Gemm<T> gemm(context);
 
-  for_each_block(
-      context, layer, gemm, 1, true, [&](const Team& team, Block block, T* packed, T* product) {
-        const Index first = block.columns.begin, count = block.columns.size();
-        const Index width = round_up(count, kLanes<T>);
-        gemm.pack(packed, 0, across_depth(layer.weight.as<T>() + first, units), count, 4 * units);
+  const auto run = [&](const Team& team, const Share<T> share) __attribute__((flatten)) {
+    const Index first = share.units.begin, width = share.width;
+    gemm.pack(share.packed, 0, across_depth(layer.weight.as<T>() + first, units),
+              share.units.size(), 4 * units);
 
-        for (Index step = layer.steps(); step-- > 0;) {
-          const bool last = step + 1 == layer.steps();
-          const T* cell = layer.cells.as<T>() + step * batch * units;
-          const T* previous_cell = step > 0 ? cell - batch * units : layer.first_cell.as<T>();
-          const T* grad_output = op.grad_output.as<T>() + step * batch * units;
-          T* grad_gates = op.grad_gates.as<T>() + step * batch * 4 * units;
-          for (Index top = block.rows.begin; top < block.rows.end; top += kRowsAtOnce) {
-            const Index rows = std::min(kRowsAtOnce, block.rows.end - top);
-            if (!last) {
-              const auto later = along_depth(grad_gates + (batch + top) * 4 * units, 4 * units);
-              gemm.multiply_packed({product, width}, later, packed, {rows, width, 4 * units});
-            }
-
-            for (Index row = top; row < top + rows; ++row) {
-              for (Index i = 0; i < count; i += kLanes<T>) {
-                const Index unit = first + i, at = row * units + unit, lanes = count - i;
-                const T* saved = layer.gates.as<T>() + (step * batch + row) * 4 * units + unit;
-                const V in = load(saved, lanes), forget = load(saved + units, lanes);
-                const V candidate = load(saved + 2 * units, lanes);
-                const V out = load(saved + 3 * units, lanes);
-                const V squashed = tanh_of(load(cell + at, lanes));
-                V grad_hidden = load(grad_output + at, lanes);
-                if (!last) grad_hidden += load(product + (row - top) * width + i);
-                const V grad = load(op.grad_cell.as<T>() + at, lanes) +
-                               grad_hidden * out * (1 - squashed * squashed);
-                store(op.grad_cell.as<T>() + at, grad * forget, lanes);
-                T* to = grad_gates + row * 4 * units + unit;
-                store(to, grad * candidate * in * (1 - in), lanes);
-                store(to + units, grad * load(previous_cell + at, lanes) * forget * (1 - forget),
-                      lanes);
-                store(to + 2 * units, grad * in * (1 - candidate * candidate), lanes);
-                store(to + 3 * units, grad_hidden * squashed * out * (1 - out), lanes);
-              }
-            }
-          }
-          team.barrier();
+    for (Index step = op.steps(); step-- > 0;) {
+      const bool last = step + 1 == op.steps();
+      const T* grad_output = op.grad_output.as<T>() + step * batch * units;
+      T* grad_gates = op.grad_gates.as<T>() + step * batch * 4 * units;
+      for (Index top = share.rows.begin; top < share.rows.end; top += kRowsAtOnce) {
+        const Range rows{top, std::min(top + kRowsAtOnce, share.rows.end)};
+        if (!last) {
+          const auto later = along_depth(grad_gates + (batch + top) * 4 * units, 4 * units);
+          gemm.multiply_packed({share.product, width}, later, share.packed,
+                               {rows.size(), width, 4 * units});
         }
-      });
+
+        for_each_vector(share, rows, [&](Index row, Index i, Index lanes) {
+          const auto cell =
+              Cell<T>::read(Cell<T>::place(layer, step, row, first + i, lanes), lanes);
+          const auto& [in, forget, candidate, out, previous] = cell;
+          const V squashed = tanh_of(cell.value());
+          V grad_hidden = load(grad_output + row * units + first + i, lanes);
+          if (!last) grad_hidden += load(share.product + (row - top) * width + i);
+          const V grad = load(share.carry(row, i)) + grad_hidden * out * (1 - squashed * squashed);
+          store(share.carry(row, i), grad * forget);
+          T* to = grad_gates + row * 4 * units + first + i;
+          store(to, grad * candidate * in * (1 - in), lanes);
+          store(to + units, grad * previous * forget * (1 - forget), lanes);
+          store(to + 2 * units, grad * in * (1 - candidate * candidate), lanes);
+          store(to + 3 * units, grad_hidden * squashed * out * (1 - out), lanes);
+        });
+      }
+      team.barrier();
+    }
+  };
+  for_each_share(context, gemm, 1, true, op.grad_last_cell, op.grad_first_cell, run);
 }
 
 }  // namespace

@@ -42,15 +42,12 @@ bool has_openmp() {
 #endif
 }
 
-CacheBytes cache_bytes() {
-  static const CacheBytes bytes = [] {
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    const CacheBytes found{sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)};
-    if (found.l1 > 0 && found.l2 > 0) return found;
+std::size_t l1_cache_bytes() {
+#ifdef _SC_LEVEL1_DCACHE_SIZE
+  static const long bytes = sysconf(_SC_LEVEL1_DCACHE_SIZE);
+  if (bytes > 0) return bytes;
 #endif
-    return CacheBytes{32 << 10, 512 << 10};
-  }();
-  return bytes;
+  return 32 << 10;
 }
 
 void prefer_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] std::size_t bytes) {

@@ -14,10 +14,7 @@ bool has_bf16();
 
 bool has_openmp();
 
-struct CacheBytes {
-  long l1, l2;
-};
-CacheBytes cache_bytes();
+std::size_t l1_cache_bytes();
 
 // Asks for huge pages under a large block about to be filled: a fresh one otherwise spends longer
 // in page faults than in the product that writes it.

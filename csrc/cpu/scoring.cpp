@@ -45,7 +45,8 @@ void score(const Context& context, const FullSoftmax& op) {
     T *logits = strips.part(team.thread), *peak = peaks.part(team.thread);
     T* sum = sums.part(team.thread);
     for (Index first = 0; first < op.tokens(); first += most) {
-      const Index tokens = std::min(most, op.tokens() - first), columns = round_up(tokens, kLanes<T>);
+      const Index tokens = std::min(most, op.tokens() - first),
+                  columns = round_up(tokens, kLanes<T>);
       const Index* targets = op.targets.as<Index>() + first;
       T* log_probs = op.log_probs.as<T>() + first;
       const Range mine = team.share(tokens, kLanes<T>);
@@ -62,7 +63,8 @@ void score(const Context& context, const FullSoftmax& op) {
                              hidden.part(), {rows, columns, dim});
         for (Index token = 0; token < tokens; ++token) {
           const std::size_t row = targets[token] - top;
-          if (row < std::size_t(rows)) log_probs[token] = logits[row * stride + token] + bias[top + row];
+          if (row < std::size_t(rows))
+            log_probs[token] = logits[row * stride + token] + bias[top + row];
         }
         for (Index at = 0; at < columns; at += kLanes<T>) {
           absorb(logits + at, stride, bias + top, rows, peak + at, sum + at);

@@ -51,7 +51,7 @@ struct List {
 
 // A tile takes about two thirds of L1.
 Index fitting_depth() {
-  const Index fitting = cache_bytes().l1 * 2 / 3 / sizeof(float) / SparseFactor::kColumns;
+  const Index fitting = l1_cache_bytes() * 2 / 3 / sizeof(float) / SparseFactor::kColumns;
   return std::min(kMaxTileDepth, round_up(fitting, kLanes<float>));
 }
 

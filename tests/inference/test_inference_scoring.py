@@ -61,11 +61,21 @@ def test_a_long_text_in_lanes_is_still_one_stream(run, kind, lead_in, monkeypatc
     lm, types = load(run(kind)), ["</s>", "the", "cat", "sat", "looooked"]
     ids = np.random.default_rng(0).integers(len(types), size=413)
     expected = plain_log_probs(lm, [types[i] for i in ids])
-    with mock.patch.object(lm, "_predict", wraps=lm._predict) as predict:
+    output = lm.network.output
+    with mock.patch.object(output, "target_log_prob", wraps=output.target_log_prob) as predict:
         np.testing.assert_allclose(lm.stream_log_probs(types, ids), expected, atol=2e-4)
     widths = {call.args[1].shape[1] for call in predict.call_args_list}
     assert widths == {4, 1} if lead_in == 1 else 4 in widths
     assert widths == {4} or (kind, lead_in) != ("window", 100)
+
+
+def test_sentences_share_the_work_of_their_common_beginning(run, monkeypatch):
+    monkeypatch.setattr(neural, "TILE_TOKENS", 16)
+    lm, endings = load(run("word")), list(itertools.product(["the", "cat", "sat"], repeat=2))
+    output = lm.network.output
+    with mock.patch.object(output, "target_log_prob", wraps=output.target_log_prob) as predict:
+        lm.score(f"the cat sat {one} {two}" for one, two in endings)
+    assert sum(len(call.args[0]) for call in predict.call_args_list) == 4 + 3 + 9
 
 
 def test_a_score_depends_on_neither_neighbours_nor_batch_nor_cache(run, kind, monkeypatch):

@@ -45,6 +45,22 @@ def test_threads(set_threads):
     assert_threads_agree(*case(400, 20, 700), set_threads)
 
 
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize(
+    "shape", [(0, 3, 5), (1, 1, 1), (17, 400, 49), (2100, 9, 301), (900, 40, 9)]
+)
+@torch.no_grad()
+def test_log_probs_without_gradients(shape, threads, set_threads):
+    set_threads(threads)
+    hidden, weight, bias = tensors(*shape)
+    targets = torch.randint(-1, len(bias), (len(hidden),))
+    logits = F.linear(hidden.double(), weight.double(), bias.double())
+    expected = -F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
+    for dtype in (torch.float32, torch.float64):
+        actual = full_softmax(*(x.to(dtype) for x in (hidden, weight, bias)), targets)
+        torch.testing.assert_close(actual, expected.to(dtype))
+
+
 def test_log_probs_with_extreme_logits():
     hidden, weight, bias = tensors(6, 5, 900)
     hidden[0] *= 1000
