@@ -121,7 +121,15 @@ def fastest(call):
     return name, candidates[name]
 
 
-def whole_job(benchmark, ours, method, small, large):
+def matrix_flops(lines):
+    """The products for every token, with each distinct word computed once."""
+    config, words = network().config, [word for line in lines for word in (*line.split(), EOS)]
+    vector, hidden = config.vector_size, config.hidden_size
+    per_token = (12 * hidden + network().output.num_classes) * hidden
+    return 2 * (len(set(words)) * (2 * vector + 4 * hidden) * vector + len(words) * per_token)
+
+
+def whole_job(benchmark, ours, method, small, large, lines):
     """Warms up on `small`. Our side starts each call with an empty cache."""
 
     def side(call):
@@ -131,13 +139,14 @@ def whole_job(benchmark, ours, method, small, large):
     ours_cold = side(lambda job: torch.tensor(ours(NeuralModel(network()), job)))
     sharing = side(getattr(variants(share=True)[name], method))
     plain_sides = {name: side(getattr(plain, method))}
-    compare(benchmark, ours_cold, plain_sides, others={"sharing words": sharing}, rounds=2)
+    others, flops = {"sharing words": sharing}, matrix_flops(lines)
+    compare(benchmark, ours_cold, plain_sides, others=others, flops=flops, rounds=2)
 
 
 def test_perplexity_of_ptb_test(benchmark, tmp_path):
     lines = list(text_lines("ptb:test"))
     (tmp_path / "small").write_text("\n".join(lines[:100]))
-    (tmp_path / "test").write_text("\n".join(lines))
+    (tmp_path / "test", lines).write_text("\n".join(lines))
     whole_job(
         benchmark, NeuralModel.perplexity, "perplexity", tmp_path / "small", tmp_path / "test"
     )
@@ -148,7 +157,7 @@ def test_score_10000_sentences(benchmark):
         return [score.log_prob for score in lm.score(lines)]
 
     lines = list(text_lines("ptb:train"))[:10_000]
-    whole_job(benchmark, ours, "score", lines[:160], lines)
+    whole_job(benchmark, ours, "score", lines[:160], lines, lines)
 
 
 @pytest.mark.parametrize("length", [3, 10])

@@ -191,7 +191,7 @@ class NeuralModel(Model):
             at, end = (x[order[first : first + TILE_TOKENS]] for x in (starts, ends))
             row, state = np.zeros_like(at), self.network.start_state(1)
             while len(at):
-                # Paths that part within a tile share none of it, so go slowly while many are shared.
+                # Paths that part within a tile share none of it, so shared rows take short steps.
                 fewest = 1 if len(np.unique(row)) < MANY_SHARED * len(at) else MIN_STEPS
                 typical = np.sort(end - at)[len(at) // 2]
                 steps = min(typical, max(fewest, TILE_TOKENS // 2 // len(at)))

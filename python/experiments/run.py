@@ -21,7 +21,7 @@ from tables import TABLES, Run
 from charcnn_ext import load
 from charcnn_ext.cli.arguments import one_line_errors
 from charcnn_ext.errors import CharCNNError
-from charcnn_ext.text import read_lines
+from charcnn_ext.text import ptb_lines, read_lines
 from charcnn_ext.training import configure, train
 
 HERE = Path(__file__).parent
@@ -87,8 +87,7 @@ def fit(run: Run, args: argparse.Namespace) -> dict[str, Any]:
 def mix(run: Run, args: argparse.Namespace) -> dict[str, Any]:
     started, data = time.perf_counter(), find_data(run, args)
     valid, test = (
-        f"ptb:{split}" if data == "ptb" else split_file(Path(data), split)
-        for split in ("valid", "test")
+        f"ptb:{split}" if data == "ptb" else split_file(data, split) for split in ("valid", "test")
     )
     neural, ngram = (load(args.runs / full_name(name, args)) for name in run.mixes)
     mixture = neural.mix(ngram, valid=valid)
@@ -98,28 +97,31 @@ def mix(run: Run, args: argparse.Namespace) -> dict[str, Any]:
 
 
 def find_data(run: Run, args: argparse.Namespace) -> str:
-    if run.corpus == "ptb" and not args.smoke:
-        return "ptb"
-    if not (args.smoke or args.corpora):
+    if args.smoke or (args.corpora and run.corpus != "ptb"):
+        source = str(args.smoke or args.corpora / run.corpus)
+    elif run.corpus == "ptb":
+        source = "ptb"
+    else:
         raise CharCNNError(f"{run.name} needs --corpora, a folder that holds {run.corpus}/")
-    source = args.smoke or args.corpora / run.corpus
     if run.train_words is None:
-        return str(source)
+        return source
     target = args.runs / f"{run.corpus}-first-{run.train_words}"
     target.mkdir(parents=True, exist_ok=True)
     for split in ("train", "valid", "test"):
         words = 0
         with (target / f"{split}.txt").open("w", encoding="utf-8") as file:
-            for line in read_lines(split_file(source, split)):
+            for line in (
+                ptb_lines(split) if source == "ptb" else read_lines(split_file(source, split))
+            ):
                 words += len(line.split())
                 if split == "train" and words > run.train_words:
                     break
-                file.write(line)
+                print(line.rstrip(), file=file)
     return str(target)
 
 
-def split_file(folder: Path, split: str) -> Path:
-    return min(folder.glob(f"{split}.txt*"), default=folder / f"{split}.txt")
+def split_file(folder: str, split: str) -> Path:
+    return min(Path(folder).glob(f"{split}.txt*"), default=Path(folder, f"{split}.txt"))
 
 
 def commit() -> str | None:

@@ -39,6 +39,13 @@ def hierarchical(run: Run) -> Run:
     return replace(run, name=f"{run.name}-hierarchical", options=options, published=None)
 
 
+def quarter(suffix: str, **changes: Any) -> Run:
+    """The tuned recipe on a quarter of the Penn Treebank, at half of char-small's width."""
+    options: dict[str, Any] = {"model": "char-small", "recipe": "tuned", "epochs": 12, "lr": 0.01}
+    options |= {"max_vocab": 3500, "filters": (12, 24, 38, 50, 62, 70), "hidden_size": 144}
+    return Run(f"quarter-{suffix}", options | changes, train_words=220_000)
+
+
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
     # One batch size and softmax for all cells, so that only the two sizes differ.
     options = {"model": model, "min_count": 1, "max_vocab": 1000 * thousands}
@@ -51,6 +58,20 @@ CHAR_SMALL = ptb("char-small", published=92.3)
 CHAR_LARGE = ptb("char-large", published=78.9)
 TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
 MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
+
+INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
+    "activation_penalty": 0.0,
+    "weight_decay": 0.0,
+    "outer_decay_factor": 1.0,
+    "shuffle": False,
+    "head_start": False,
+    "spell_rare": False,
+    "dropout": 0.0,
+    "input_dropout": 0.0,
+    "word_dropout": 0.0,
+    "weight_dropout": 0.0,
+    "average": 0.0,
+}
 
 TABLES: dict[str, list[Run]] = {
     "ptb": [CHAR_SMALL, ptb("word-small", published=97.6), CHAR_LARGE],
@@ -81,6 +102,13 @@ TABLES: dict[str, list[Run]] = {
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
         ptb("char-large", "tuned", recipe="tuned"),
+    ],
+    "ingredients": [
+        quarter("all"),
+        *(
+            quarter(f"no-{name.replace('_', '-')}", **{name: off})
+            for name, off in INGREDIENTS.items()
+        ),
     ],
     "large": [
         ptb("word-large", published=85.4),
