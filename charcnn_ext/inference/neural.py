@@ -113,17 +113,15 @@ class NeuralModel(Model):
     def _predict(self, hidden: Tensor, targets: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Log-probabilities of vocabulary ids, each after that row of the flattened `hidden`."""
         hidden, output = hidden.flatten(0, 1), self.network.output
-        used, first, index = np.unique(rows, return_index=True, return_inverse=True)
-        ids, rows_at, used_at, first_at, index_at = (
-            torch.from_numpy(x).to(self.device).long() for x in (targets, rows, used, first, index)
-        )
+        ids = torch.from_numpy(targets).to(self.device)
         if not isinstance(output, FullSoftmax):
-            return output.target_log_prob(hidden.index_select(0, rows_at), ids).cpu().numpy()
+            return output.target_log_prob(hidden[rows], ids).cpu().numpy()
         # One target settles a row's normaliser. Any other differs from it by their logits.
-        log_probs = output.target_log_prob(hidden.index_select(0, used_at), ids[first_at])[index_at]
-        others = torch.from_numpy(np.flatnonzero(targets != targets[first][index])).to(self.device)
-        own, known = ids[others], ids[first_at][index_at][others]
-        gaps = (hidden[rows_at[others]] * (output.weight[own] - output.weight[known])).sum(1)
+        used, first, index = np.unique(rows, return_index=True, return_inverse=True)
+        log_probs = output.target_log_prob(hidden[used], ids[first])[index]
+        others = np.flatnonzero(targets != targets[first][index])
+        own, known = targets[others], targets[first][index][others]
+        gaps = (hidden[rows[others]] * (output.weight[own] - output.weight[known])).sum(1)
         log_probs[others] += gaps + output.bias[own] - output.bias[known]
         return log_probs.cpu().numpy()
 

@@ -128,9 +128,9 @@ void full_softmax(const Context& context, const FullSoftmax& op) {
     const Index target = op.targets.as<Index>()[token];
     if (target != -1) expect_in_range(target, "target", op.words());
   }
-  if (!op.grad_hidden.present && !op.grad_weight.present && !op.grad_bias.present) {
-    return score_targets(context, op);
-  }
+  const bool training = op.grad_hidden.present || op.grad_weight.present || op.grad_bias.present;
+  // With fewer tokens, most lanes would stand idle.
+  if (!training && op.tokens() > kLanes<float> / 2) return score_targets(context, op);
   if (op.mask.present && op.mask.dtype == DType::float32 &&
       is_worth_skipping(context, op.mask.as<float>(), {op.tokens(), op.words(), op.dim()})) {
     return Pass<float, SparseProjection>(context, op).run();

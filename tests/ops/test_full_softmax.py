@@ -61,12 +61,13 @@ def test_log_probs_without_gradients(shape, threads, set_threads):
         torch.testing.assert_close(actual, expected.to(dtype))
 
 
-def test_log_probs_with_extreme_logits():
-    hidden, weight, bias = tensors(6, 5, 900)
+@pytest.mark.parametrize("tokens", [6, 36])
+def test_log_probs_with_extreme_logits(tokens):
+    hidden, weight, bias = tensors(tokens, 5, 900)
     hidden[0] *= 1000
     hidden[1, 2] = torch.nan
     bias[200:] = -torch.inf
-    targets = torch.tensor([3, 4, -1, 199, 500, 0])
+    targets = torch.tensor([3, 4, -1, 199, 500, 0]).repeat(tokens // 6)
     logits = F.linear(hidden, weight, bias)
     expected = -F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
     actual = full_softmax(hidden, weight, bias, targets)
