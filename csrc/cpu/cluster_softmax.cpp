@@ -105,7 +105,7 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
         T* line = logits + i * stride;
         const Index column = targets[tokens[i]] - words.begin;
         const T logit = line[column];
-        const auto [peak, sum] = exponentiate(line, words.size());
+        const auto [peak, sum] = exponentiate(line, line, words.size());
         log_probs[tokens[i]] = logit - peak - std::log(sum);
         scale_row(line, line, words.size(), -1 / sum);
         line[column] += 1;

@@ -1,6 +1,10 @@
 // Each thread owns a run of the vocabulary, in blocks that fit its cache. For a chunk of tokens it
 // makes two passes: logits and their exponentials, then, once all threads know the normalisers,
 // the three gradients. The logits are computed once.
+//
+// A block of the weight's gradient is written only after that block's exponentials are read. If one
+// chunk can hold all the tokens that way, `dim` of its rows therefore wait there.
+
 #include "full_softmax.h"
 
 #include "cpu/projection.h"
@@ -10,7 +14,7 @@
 namespace charcnn {
 namespace {
 
-constexpr Index kChunkTokens = 360;
+constexpr Index kScratchTokens = 400;  // rows of exponentials that get memory of their own
 
 template <class T, class Products>
 class Pass {
@@ -19,13 +23,16 @@ class Pass {
       : op_(op),
 
         threads_(threads_for(context, (op.tokens() + 4) * op.weight.size() / kLanes<T>)),
-        chunks_(std::max<Index>(1, ceil_div(op.tokens(), kChunkTokens))),
+        borrowed_(op.grad_weight.present && op.tokens() <= op.dim() + kScratchTokens ? op.dim()
+                                                                                     : 0),
+        chunks_(std::max<Index>(1, ceil_div(op.tokens() - borrowed_, kScratchTokens))),
         chunk_tokens_(ceil_div(op.tokens(), chunks_)),
         products_(context, {op.hidden.as<T>(), op.mask.as<T>(), op.weight.as<T>(), op.bias.as<T>(),
                             op.grad_hidden.as<T>(), op.grad_weight.as<T>(), op.words(), op.dim(),
                             chunk_tokens_, threads_}),
         blocks_(products_.blocks()),
-        logits_(chunk_tokens_ * kStride, blocks_),
+        work_(chunk_tokens_ * kStride, threads_),
+        kept_(std::max<Index>(0, chunk_tokens_ - borrowed_) * op.words()),
         normalisers_(chunk_tokens_, blocks_),
         totals_(chunk_tokens_) {}
 
@@ -60,15 +67,23 @@ class Pass {
 
   Index target(Index token) const { return op_.targets.as<Index>()[token]; }
 
+  // Where a row of a block's exponentials waits for the second pass.
+  T* kept(Range words, Index row) const {
+    const Index own_rows = chunk_tokens_ - borrowed_;
+    return row < borrowed_
+               ? op_.grad_weight.as<T>() + words.begin * borrowed_ + row * words.size()
+               : kept_.part() + words.begin * own_rows + (row - borrowed_) * words.size();
+  }
+
   void score_block(const Team& team, Range tokens, Index block) const {
     const Range words = products_.outputs_of(block);
-    T* logits = logits_.part(block);
+    T* logits = work_.part(team.thread);
     products_.forward(team, tokens, block, logits);
     for (Index row = 0; row < tokens.size(); ++row) {
       const Index token = tokens.begin + row, column = target(token) - words.begin;
       T* line = logits + row * kStride;
       if (column >= 0 && column < words.size()) op_.log_probs.as<T>()[token] = line[column];
-      normalisers_.part(block)[row] = exponentiate(line, words.size());
+      normalisers_.part(block)[row] = exponentiate(kept(words, row), line, words.size());
     }
   }
 
@@ -90,14 +105,14 @@ class Pass {
 
   void differentiate_block(const Team& team, Range tokens, Index block) const {
     const Range words = products_.outputs_of(block);
-    T* grads = logits_.part(block);
+    T* grads = work_.part(team.thread);
     T sums[kStride] = {};
     for (Index row = 0; row < tokens.size(); ++row) {
       const Index word = target(tokens.begin + row);
       const T scale = word < 0 ? 0 : op_.scale;
       const T factor = scale * normalisers_.part(block)[row].peak / totals_.part()[row];
       T* line = grads + row * kStride;
-      scale_row(line, line, words.size(), factor);
+      scale_row(line, kept(words, row), words.size(), factor);
       if (word >= words.begin && word < words.end) line[word - words.begin] -= scale;
       add_scaled_to(sums, line, words.size());
     }
@@ -113,10 +128,12 @@ class Pass {
   const FullSoftmax& op_;
 
   const int threads_;
+  const Index borrowed_;  // rows of exponentials that wait in the weight's gradient
   const Index chunks_, chunk_tokens_;
   const Products products_;
   const Index blocks_;
-  const Scratch<T> logits_;                   // (tokens, kStride) for each block
+  const Scratch<T> work_;                     // (tokens, kStride) for each thread
+  const Scratch<T> kept_;                     // the other rows, block by block
   const Scratch<Normaliser<T>> normalisers_;  // (tokens) for each block
   const Scratch<T> totals_;                   // (tokens)
 };

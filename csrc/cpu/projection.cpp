@@ -126,7 +126,7 @@ const float* SparseProjection::packed_weights(const Team& team, Index block, Ind
 }
 
 Fetch SparseProjection::fetch_rows(const float* matrix, Index block, Index rows) const {
-  if (!matrix || block >= blocks()) return {};
+  if (block < 0 || block >= blocks()) return {};
   const Range outputs = outputs_of(block);
   return Fetch(matrix + outputs.begin * map_.dim, outputs.size() * map_.dim, rows);
 }
@@ -153,7 +153,7 @@ void SparseProjection::backward(const Team& team, Range rows, Index block, float
   if (map_.grad_weight) {
     const float zeros[kStride] = {};
     const Index tiles = transposed_input_.tiles(rows.size());
-    Fetch ahead = fetch_rows(map_.grad_weight, block, tiles * dim);
+    Fetch ahead = fetch_rows(map_.grad_weight, block - 1, tiles * dim);
     for (Index tile = 0; tile < tiles; ++tile) {
       const float* right = grad + transposed_input_.span(tile, rows.size()).begin * kStride;
       transposed_input_.multiply(tile,
@@ -165,7 +165,7 @@ void SparseProjection::backward(const Team& team, Range rows, Index block, float
   }
   if (map_.grad_input) {
     const Index tiles = input_.tiles(dim);
-    Fetch ahead = block ? fetch_rows(map_.weight, block - 1, tiles * rows.size()) : Fetch{};
+    Fetch ahead = fetch_rows(map_.weight, block - 1, tiles * rows.size());
     for (Index tile = 0; tile < tiles; ++tile) {
       input_.add_dots(tile, dots(team.thread, tile), grad, packed_weights(team, block, tile),
                       rows.size(), ahead);

@@ -13,9 +13,9 @@ struct Normaliser {
   T peak, sum;
 };
 
-// Replaces each logit by exp(logit - peak).
+// Writes exp(logit - peak) to `to`, which may be `logits`.
 template <class T>
-Normaliser<T> exponentiate(T* logits, Index count) {
+Normaliser<T> exponentiate(T* to, const T* logits, Index count) {
   constexpr T lowest = std::numeric_limits<T>::lowest();
 
   const Index whole = count / kLanes<T> * kLanes<T>;
@@ -28,10 +28,10 @@ Normaliser<T> exponentiate(T* logits, Index count) {
   const T peak = reduce<T>(peaks, larger<Vec<T>>);
 
   Vec<T> sums{};
-  if (whole < count) store(logits + whole, sums = exp_of(rest - peak), count - whole);
+  if (whole < count) store(to + whole, sums = exp_of(rest - peak), count - whole);
   for (Index i = 0; i < whole; i += kLanes<T>) {
     const Vec<T> value = exp_of(load(logits + i) - peak);
-    store(logits + i, value);
+    store(to + i, value);
     sums += value;
   }
   return {peak, sum_lanes<T>(sums)};
