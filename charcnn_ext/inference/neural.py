@@ -148,7 +148,6 @@ class NeuralModel(Model):
                 hidden, state = self._advance_ids(types, inputs[tile], state)
                 wanted = torch.from_numpy(targets[tile]).to(self.device)
                 results[tile] = self.network.output.target_log_prob(hidden, wanted).cpu().numpy()
-
                 bar.update(results[tile].size)
             return state
 

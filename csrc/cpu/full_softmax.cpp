@@ -4,7 +4,6 @@
 //
 // A block of the weight's gradient is written only after that block's exponentials are read. If one
 // chunk can hold all the tokens that way, `dim` of its rows therefore wait there.
-
 #include "full_softmax.h"
 
 #include "cpu/projection.h"
@@ -21,9 +20,8 @@ class Pass {
  public:
   Pass(const Context& context, const FullSoftmax& op)
       : op_(op),
-
         threads_(threads_for(context, (op.tokens() + 4) * op.weight.size() / kLanes<T>)),
-        borrowed_(op.grad_weight.present && op.tokens() <= op.dim() + kScratchTokens ? op.dim()
+        borrowed_(op.grad_weight.present && op.tokens() - op.dim() <= kScratchTokens ? op.dim()
                                                                                      : 0),
         chunks_(std::max<Index>(1, ceil_div(op.tokens() - borrowed_, kScratchTokens))),
         chunk_tokens_(ceil_div(op.tokens(), chunks_)),

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <climits>
-
 #include <cstdint>
 
 #ifdef __linux__

@@ -17,7 +17,6 @@ struct Normaliser {
 template <class T>
 Normaliser<T> exponentiate(T* to, const T* logits, Index count) {
   constexpr T lowest = std::numeric_limits<T>::lowest();
-
   const Index whole = count / kLanes<T> * kLanes<T>;
   Vec<T> rest = splat(-std::numeric_limits<T>::infinity());
   for (Index i = whole; i < count; ++i) rest[i - whole] = logits[i];
