@@ -39,11 +39,14 @@ def hierarchical(run: Run) -> Run:
     return replace(run, name=f"{run.name}-hierarchical", options=options, published=None)
 
 
-def quarter(suffix: str, **changes: Any) -> Run:
+def quarter(epochs: int, *without: str) -> Run:
     """The tuned recipe on a quarter of the Penn Treebank, at half of char-small's width."""
-    options: dict[str, Any] = {"model": "char-small", "recipe": "tuned", "epochs": 12, "lr": 0.01}
+    options = {"model": "char-small", "recipe": "tuned", "epochs": epochs, "lr": 0.01}
     options |= {"max_vocab": 3500, "filters": (12, 24, 38, 50, 62, 70), "hidden_size": 144}
-    return Run(f"quarter-{suffix}", options | changes, train_words=220_000)
+    options |= {name: INGREDIENTS[name] for name in without}
+    missing = "dropouts" if without == DROPOUTS else "".join(without).replace("_", "-")
+    name = f"quarter-{epochs}-no-{missing}" if missing else f"quarter-{epochs}"
+    return Run(name, options, train_words=220_000)
 
 
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
@@ -59,6 +62,7 @@ CHAR_LARGE = ptb("char-large", published=78.9)
 TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
 MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
 
+DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
 INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
     "activation_penalty": 0.0,
     "weight_decay": 0.0,
@@ -66,11 +70,8 @@ INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
     "shuffle": False,
     "head_start": False,
     "spell_rare": False,
-    "dropout": 0.0,
-    "input_dropout": 0.0,
-    "word_dropout": 0.0,
-    "weight_dropout": 0.0,
     "average": 0.0,
+    **dict.fromkeys(DROPOUTS, 0.0),
 }
 
 TABLES: dict[str, list[Run]] = {
@@ -103,13 +104,8 @@ TABLES: dict[str, list[Run]] = {
         Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
         ptb("char-large", "tuned", recipe="tuned"),
     ],
-    "ingredients": [
-        quarter("all"),
-        *(
-            quarter(f"no-{name.replace('_', '-')}", **{name: off})
-            for name, off in INGREDIENTS.items()
-        ),
-    ],
+    "ingredients": [quarter(12, *names) for names in [(), *zip(INGREDIENTS)]],
+    "dropouts": [quarter(25, *names) for names in [(), *zip(DROPOUTS), DROPOUTS]],
     "large": [
         ptb("word-large", published=85.4),
         ptb("char-large", "highway0", 84.6, highway_layers=0),
