@@ -1,9 +1,11 @@
 """Registers ops with torch, and decides between an op's kernels and its reference."""
 
 import threading
+import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +16,10 @@ from charcnn_ext.ops import native
 Launch = Callable[..., Any]
 
 _library = torch.library.Library("charcnn", "DEF")
+# torch.compile keeps backward passes on disk under the names of the forward ops, so each revision
+# of the ops needs names of its own.
+_sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("[!.]*.py")))
+REVISION = f"r{zlib.crc32(_sources):08x}"
 
 
 def _launch_nothing(*arguments: Any) -> None:
@@ -28,19 +34,22 @@ def define(
     cuda: bool = False,
     fake: Callable[..., Any] | None = None,
 ) -> Any:
-    """Register torch.ops.charcnn.<name>.
+    """Register torch.ops.charcnn.<name>.<REVISION>.
+
 
     `implementation(launch, *arguments)` allocates the results and launches kernels. With a launch
     that does nothing it also tells the compiler the results' shapes, unless `fake` must.
     """
-    name = _library.define(schema)
+    op, _, signature = schema.partition("(")
+    name = f"{op}.{REVISION}"
+    _library.define(f"{name}({signature}")
     for key in ("CPU", "CUDA") if cuda else ("CPU",):
         _library.impl(name, partial(implementation, native.launch), key)
     fake = fake or partial(implementation, _launch_nothing)
     torch.library.register_fake(f"charcnn::{name}", fake, lib=_library)
     if autograd is not None:
         _library.impl(name, autograd, "Autograd")
-    return getattr(torch.ops.charcnn, name).default
+    return getattr(getattr(torch.ops.charcnn, op), REVISION)
 
 
 def below_autograd(op: Any, *arguments: Any) -> Any:

@@ -1,5 +1,7 @@
 """The modules under torch.compile, torch.export and ONNX export, and their ops under opcheck."""
 
+import re
+
 import onnx
 import onnxruntime
 import pytest
@@ -11,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from charcnn_ext import FusedCharCNN
+from charcnn_ext.ops.dispatch import REVISION
 
 SIZES = [(9, 12), (8, 3), (3, 4)]
 
@@ -41,7 +44,8 @@ def test_opcheck_on_every_op():
             results(subject.build(), subject.inputs(5, 7))
         softmax, inputs = SUBJECTS["full_softmax"].build(), SUBJECTS["full_softmax"].inputs(5, 7)
         results(softmax, inputs, lambda *xs: softmax.nll(*xs, dropout=0.5))
-    recorder.calls[torch.ops.charcnn.gather_rows.default] = torch.randn(3, 4), torch.tensor([2, 2])
+    gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
+    recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])
     registered = {name for name in torch._C._dispatch_get_all_op_names() if "charcnn::" in name}
     assert {op.name() for op in recorder.calls} == registered
 
@@ -105,6 +109,18 @@ def test_inductor():
     compiled = torch.compile(module, fullgraph=True, dynamic=True)
     for inputs in (subject.inputs(*size) for size in SIZES):
         assert_close(results(module, inputs, compiled), results(module, inputs))
+
+
+def test_compiled_graphs_name_the_revision_of_the_ops():
+    """Or torch's cache on disk would give a new release the backward pass of an old one."""
+    subject, code = SUBJECTS["char_cnn"], []
+
+    def backend(graph, _):
+        code.append(graph.code)
+        return graph
+
+    torch.compile(subject.build(), fullgraph=True, backend=backend)(*subject.inputs(5, 7))
+    assert set(re.findall(r"ops\.charcnn\.\w+\.(\w+)", code[0])) == {REVISION}
 
 
 def dynamic_case(name):
