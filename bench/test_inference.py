@@ -146,10 +146,9 @@ def whole_job(benchmark, ours, method, small, large, lines):
 def test_perplexity_of_ptb_test(benchmark, tmp_path):
     lines = list(text_lines("ptb:test"))
     (tmp_path / "small").write_text("\n".join(lines[:100]))
-    (tmp_path / "test", lines).write_text("\n".join(lines))
-    whole_job(
-        benchmark, NeuralModel.perplexity, "perplexity", tmp_path / "small", tmp_path / "test"
-    )
+    (tmp_path / "test").write_text("\n".join(lines))
+    paths = tmp_path / "small", tmp_path / "test"
+    whole_job(benchmark, NeuralModel.perplexity, "perplexity", *paths, lines)
 
 
 def test_score_10000_sentences(benchmark):

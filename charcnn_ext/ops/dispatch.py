@@ -36,7 +36,6 @@ def define(
 ) -> Any:
     """Register torch.ops.charcnn.<name>.<REVISION>.
 
-
     `implementation(launch, *arguments)` allocates the results and launches kernels. With a launch
     that does nothing it also tells the compiler the results' shapes, unless `fake` must.
     """
