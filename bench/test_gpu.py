@@ -18,7 +18,7 @@ from torch import nn
 
 from charcnn_ext import FusedCharCNN, FusedHighway, HierarchicalSoftmax
 from charcnn_ext.ops import native
-from charcnn_ext.ops.padded import padded_lstm
+from charcnn_ext.ops.cudnn_lstm import padded_lstm
 from charcnn_ext.training.graph import Replayed
 
 DEVICE = "cuda"

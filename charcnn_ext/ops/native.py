@@ -83,8 +83,15 @@ def runs_on_gpu(device: int) -> bool:
     return not _cuda_obstacles[device]
 
 
+def bf16_multiprocessors(device: int) -> int:
+    """How many of this GPU's multiprocessors have bfloat16 tensor cores."""
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count if card.major >= 8 else 0
+
+
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-runs_on_gpu._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (runs_on_gpu, bf16_multiprocessors):
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:

@@ -253,7 +253,6 @@ template <class T>
 __global__ void __launch_bounds__(kThreads)
     embedding_gradient(const __grid_constant__ Filters<T> filters, const Spelling batch,
                        const float* table, T* grad_embedding) {
-  __shared__ float warp_sums[kWarps];
   const int slot = kFirstCharacter + blockIdx.x / filters.dim, d = blockIdx.x % filters.dim;
   if (slot >= *batch.used || batch.id_of[slot] == batch.padding_idx) return;
   const float* row = table + Index{slot} * filters.columns;
@@ -266,12 +265,8 @@ __global__ void __launch_bounds__(kThreads)
       sum += row[column] * float(conv.weight[Tap<T>(conv, column).weight_index(filters.dim, d)]);
     }
   }
-  sum = warp_sum(sum);
-  if (lane() == 0) warp_sums[warp()] = sum;
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int w = 1; w < kWarps; ++w) sum += warp_sums[w];
-  grad_embedding[Index{batch.id_of[slot]} * filters.dim + d] = sum;
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) grad_embedding[Index{batch.id_of[slot]} * filters.dim + d] = sum;
 }
 
 template <class T>

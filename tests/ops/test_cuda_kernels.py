@@ -10,6 +10,7 @@ import shim
 import test_char_conv as conv
 import test_cluster_softmax as softmax
 import test_highway as highway
+import test_cuda_mixed_precision as mixed
 import torch
 from contract import assert_matches_reference, results
 
@@ -87,9 +88,10 @@ def test_each_gradient_alone_and_none(cuda_path, name):
     ],
 )
 def test_shim_catches_a_removed_barrier(cuda_path, path, line):
-    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match="race in shared"):
+    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match="race in"):
         results(*softmax.case(3, 40, [1] * 130), torch.float32)
         results(*conv.case(conv.words(2, 3, 4), 4, 1, [(1, 1)]), torch.float32)
+        results(*mixed.lstm_case(2, 8, 16), torch.float32)
 
 
 @on_shim
