@@ -65,9 +65,8 @@ CHARCNN_INLINE void copy(const Factor<T>& factor, unsigned number) {
 }
 
 template <bool Backward, class T>
-__global__ void __launch_bounds__(kThreads)
-    copy_factors(const __grid_constant__ Factor<T> input,
-                 const __grid_constant__ Factor<T> weight) {
+__global__ void __launch_bounds__(kThreads) copy_factors(const __grid_constant__ Factor<T> input,
+                                                         const __grid_constant__ Factor<T> weight) {
   const bool is_input = warp_in_grid() < input.warps;
   const Factor<T>& factor = is_input ? input : weight;
   const unsigned number = warp_in_grid() - (is_input ? 0 : input.warps);

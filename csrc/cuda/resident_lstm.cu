@@ -1,8 +1,8 @@
-// A block owns 16 units of 8 rows for the whole sequence, with its share of the weight in registers.
-// In each "phase" it multiplies that by what the blocks of its rows posted in the phase before, and
-// posts its own result. There is no barrier across the grid: the mail starts out as a bit pattern
-// that no result has, and a reader loads again until that is gone. So a step costs one trip through
-// the L2 cache.
+// A block owns 16 units of 8 rows for the whole sequence, with its share of the weight in
+// registers. In each "phase" it multiplies that by what the blocks of its rows posted in the phase
+// before, and posts its own result. There is no barrier across the grid: the mail starts out as a
+// bit pattern that no result has, and a reader loads again until that is gone. So a step costs one
+// trip through the L2 cache.
 #include "resident_lstm.h"
 
 #include <array>

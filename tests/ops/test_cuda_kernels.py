@@ -9,8 +9,8 @@ import pytest
 import shim
 import test_char_conv as conv
 import test_cluster_softmax as softmax
-import test_highway as highway
 import test_cuda_mixed_precision as mixed
+import test_highway as highway
 import torch
 from contract import assert_matches_reference, results
 
