@@ -85,8 +85,8 @@ def run_module(benchmark, module, plain, batches, grad):
             "ours, no graph": side(ours, batches, graph=False),
             "eager, no graph": side(eager, batches, graph=False),
         },
-        rounds=9,
-        calls=10,
+        rounds=7,
+        calls=10 if len(grad[torch.float32].flatten(0, -2)) < 10_000 else 2,
         tolerance=TOLERANCE,
     )
 

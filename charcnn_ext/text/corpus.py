@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import warnings
 from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -140,7 +141,8 @@ def _pieces(line: str) -> Iterator[str]:
 
 def ptb_lines(split: str) -> list[str]:
     """One split of Mikolov's Penn Treebank, checked against its hash."""
-    import treebank
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # about its backslashes
+        import treebank
 
     text = treebank.penn[split].rstrip("\n") + "\n"
     if hashlib.sha256(text.encode()).hexdigest() != PTB_SHA256[split]:

@@ -99,7 +99,7 @@ class _Kernels:
 def install(monkeypatch):
     _load()
     monkeypatch.setattr(native, "cpu", partial(_Kernels, native.cpu()))
-    monkeypatch.setattr(char_conv, "sums_copies", lambda grad: False)
+    monkeypatch.setattr(char_conv, "meets_cpu_kernels", lambda x: x.dtype == torch.float64)
     for op in (char_conv, cluster_softmax, highway):
         monkeypatch.setattr(op, "widen", lambda tensor: tensor)
 

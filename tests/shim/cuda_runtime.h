@@ -100,6 +100,12 @@ T atomicAdd(T* address, T value) {
   return before;
 }
 
+inline int atomicCAS(int* address, int expected, int value) {
+  const int before = *address;
+  if (before == expected) *address = value;
+  return before;
+}
+
 template <class T>
 T __ldg(const T* address) {
   if (reinterpret_cast<std::uintptr_t>(address) % sizeof(T)) shim::fail("misaligned address");
