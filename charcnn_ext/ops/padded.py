@@ -40,7 +40,7 @@ def _aligned(size: int) -> int:
 def _run_pad(
     launch: Launch, rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    depth = _aligned(weight.shape[1] + (bias is not None))
+    depth = _aligned(weight.shape[1] + (0 if bias is None else 1))
     left = rows.new_empty(rows.shape[0], depth, dtype=dtype)
     right = rows.new_empty(_aligned(weight.shape[0]), depth, dtype=dtype)
     factors = (
