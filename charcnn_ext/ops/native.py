@@ -102,8 +102,8 @@ def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:
         workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
         return workspace[-1].data_ptr()
 
-    with torch.cuda.device(device):
-        stream = torch.cuda.current_stream().cuda_stream
+    with torch.cuda.device(device.index):
+        stream = torch.cuda.current_stream(device.index).cuda_stream
         context = 1, False, stream, torch.are_deterministic_algorithms_enabled(), allocate
         getattr(cuda(), kernel)(context, arguments)
 
