@@ -6,17 +6,15 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import tyro
 
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.extension import ExtensionError
 
-T = TypeVar("T")
 
-
-def parse(target: Callable[..., T], argv: Sequence[str], prog: str, **options: Any) -> T:
+def parse[T](target: Callable[..., T], argv: Sequence[str], prog: str, **options: Any) -> T:
     """Build a dataclass, or call a function, from `argv`; nested fields become plain flags.
 
     The parser's complaints are caught on standard error, so `target` should only build a value.

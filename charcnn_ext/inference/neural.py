@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -27,7 +27,6 @@ LEAD_IN_TOKENS = 2048  # after which trained LSTMs' states agree to about 1e-5, 
 WORDS_AT_ONCE = 2048
 WARM_UP_VALUES = 12_000_000  # all of char-small's 10,000 words, in about 0.1 s
 
-Method = TypeVar("Method", bound=Callable[..., Any])
 Memory = tuple[Tensor, State]  # the softmax's input, and the context network's state
 
 
@@ -53,7 +52,7 @@ def _is_close(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=1e-4, atol=1e-4)
 
 
-def frozen(method: Method) -> Method:
+def frozen[Method: Callable[..., Any]](method: Method) -> Method:
     """Run without gradients and in fp32, whatever the caller's settings: results are cached."""
 
     @wraps(method)
@@ -117,11 +116,13 @@ class NeuralModel(Model):
         if not isinstance(output, FullSoftmax):
             return output.target_log_prob(hidden[rows], ids).cpu().numpy()
         # One target settles a row's normaliser. Any other differs from it by their logits.
-        used, first, index = np.unique(rows, return_index=True, return_inverse=True)
+        parts = np.unique(rows, return_index=True, return_inverse=True)
+        used, first, index = map(torch.from_numpy, parts)
         log_probs = output.target_log_prob(hidden[used], ids[first])[index]
-        others = np.flatnonzero(targets != targets[first][index])
-        own, known = targets[others], targets[first][index][others]
-        gaps = (hidden[rows[others]] * (output.weight[own] - output.weight[known])).sum(1)
+        settling = ids[first][index]
+        others = (ids != settling).nonzero()[:, 0].cpu()
+        own, known = ids[others], settling[others]
+        gaps = (hidden[used[index[others]]] * (output.weight[own] - output.weight[known])).sum(1)
         log_probs[others] += gaps + output.bias[own] - output.bias[known]
         return log_probs.cpu().numpy()
 

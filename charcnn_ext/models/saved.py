@@ -13,7 +13,7 @@ import os
 import typing
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 import safetensors
 import safetensors.numpy
@@ -28,7 +28,6 @@ from charcnn_ext.text import EOS_ID, Alphabet, TextOptions, Vocabulary
 if TYPE_CHECKING:
     from charcnn_ext.models.neural import LanguageModel
 
-T = TypeVar("T")
 FORMAT_VERSION = 1
 CONFIG, VOCABULARY, WEIGHTS = "config.json", "vocabulary.json", "model.safetensors"
 
@@ -101,7 +100,7 @@ def read_versioned(path: Path) -> dict[str, Any]:
     return content
 
 
-def from_json(kind: type[T], values: dict[str, Any]) -> T:
+def from_json[T](kind: type[T], values: dict[str, Any]) -> T:
     """The inverse of `dataclasses.asdict`, with each value checked against its annotation."""
     fields = {}
     for name, hint in typing.get_type_hints(kind).items():

@@ -37,7 +37,8 @@ def char_ids(words: Iterable[str] | Iterable[Sequence[str]], scheme: Alphabet | 
         raise TypeError(f"words: expected a list of str or of such lists, received {received}")
 
     numbers: dict[str, int] = {}  # each distinct word is spelt once; 0 is the absent word
-    index = np.array([numbers.setdefault(word, len(numbers) + 1) for word in flat], dtype=np.int64)
+    places = [numbers.setdefault(word, len(numbers) + 1) for word in flat]
+    index: np.ndarray = np.array(places, dtype=np.int64)
     if nested:
         lengths = np.array([len(sentence) for sentence in items])
         present = np.arange(lengths.max()) < lengths[:, None]

@@ -4,6 +4,7 @@ import dataclasses
 import json
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Self
 
 import safetensors
 import safetensors.torch
@@ -39,7 +40,7 @@ class Checkpoint:
         saved.write_atomically(folder / CHECKPOINT, safetensors.torch.save(tensors, metadata))
 
     @classmethod
-    def load(cls, folder: Path) -> "Checkpoint":
+    def load(cls, folder: Path) -> Self:
         with saved.reading(folder / CHECKPOINT) as path, safetensors.safe_open(path, "pt") as file:
             progress = saved.from_json(Progress, json.loads(file.metadata()["progress"]))
             return cls(progress, {name: file.get_tensor(name) for name in file.keys()})  # noqa: SIM118

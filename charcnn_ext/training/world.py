@@ -6,15 +6,13 @@ import importlib
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from charcnn_ext.errors import CharCNNError
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -25,7 +23,7 @@ class World:
     rank: int = 0
     size: int = 1
 
-    def on_first(self, work: Callable[[], T]) -> T:
+    def on_first[T](self, work: Callable[[], T]) -> T:
         """Do `work` in the first process only; all get its result, or its error."""
         if self.size == 1:
             return work()
@@ -46,7 +44,7 @@ class World:
             dist.all_reduce(tensor)
         return tensor
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         """Each process's value, by rank."""
         values = [value] * self.size
         if self.size > 1:
