@@ -5,6 +5,7 @@ project(charcnn LANGUAGES CXX)
 
 set(CHARCNN_OUTPUT "${PROJECT_SOURCE_DIR}/charcnn_ext/_native" CACHE PATH "Where the modules go")
 option(CHARCNN_OPENMP "Thread the CPU kernels" ON)
+option(CHARCNN_AVX512 "Build the AVX-512 kernels on x86" ON)
 option(CHARCNN_CUDA "Build the CUDA kernels" OFF)
 set(CHARCNN_CUDA_ARCH_LIST "" CACHE STRING "As TORCH_CUDA_ARCH_LIST; empty for the default")
 option(CHARCNN_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
@@ -82,6 +83,8 @@ add_cpu_backend(baseline)
 check_cxx_compiler_flag(-mavx2 HAS_AVX2)
 if(HAS_AVX2 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_cpu_backend(avx2 -mavx2 -mfma)
+endif()
+if(TARGET avx2 AND CHARCNN_AVX512)
   # Only intrinsics emit the bf16 instructions, and those run behind a check of the processor.
   check_cxx_compiler_flag(-mavx512bf16 HAS_BF16)
   add_cpu_backend(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
