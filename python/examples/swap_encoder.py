@@ -10,10 +10,10 @@ import time
 
 import torch
 import torch.nn.functional as F
-import treebank
 from torch import Tensor, nn
 
 from charcnn_ext import FusedCharCNN, char_ids
+from charcnn_ext.text import ptb_lines
 
 
 class Encoder(nn.Module):
@@ -72,7 +72,7 @@ def main() -> None:
         projection=old.projection,
     )
 
-    sentences = [line.split() for line in treebank.penn["valid"].splitlines()]
+    sentences = [line.split() for line in ptb_lines("valid")]
     difference, old_seconds, new_seconds = 0.0, [], []
     for start in range(0, 16 * batches, 16):
         ids = char_ids(sentences[start : start + 16], "elmo")
