@@ -116,13 +116,12 @@ class NeuralModel(Model):
         if not isinstance(output, FullSoftmax):
             return output.target_log_prob(hidden[rows], ids).cpu().numpy()
         # One target settles a row's normaliser. Any other differs from it by their logits.
-        parts = np.unique(rows, return_index=True, return_inverse=True)
-        used, first, index = map(torch.from_numpy, parts)
+        parts: Any = np.unique(rows, return_index=True, return_inverse=True)
+        used, first, index = parts
         log_probs = output.target_log_prob(hidden[used], ids[first])[index]
-        settling = ids[first][index]
-        others = (ids != settling).nonzero()[:, 0].cpu()
-        own, known = ids[others], settling[others]
-        gaps = (hidden[used[index[others]]] * (output.weight[own] - output.weight[known])).sum(1)
+        others: Any = np.flatnonzero(targets != targets[first][index])
+        own, known = targets[others], targets[first][index][others]
+        gaps = (hidden[rows[others]] * (output.weight[own] - output.weight[known])).sum(1)
         log_probs[others] += gaps + output.bias[own] - output.bias[known]
         return log_probs.cpu().numpy()
 
