@@ -39,6 +39,12 @@ PRESETS: dict[str, Options] = {
     "rnn": _OLDER | {"context": "rnn", "lr": 0.002},
     "ngram": {},
 }
+_LARGE_DROPOUTS = {
+    "dropout": 0.4,
+    "input_dropout": 0.32,
+    "weight_dropout": 0.4,
+    "word_dropout": 0.08,
+}
 TUNED_EPOCHS = 25
 FINE_TUNING_LR_FACTOR = 0.25
 
@@ -79,11 +85,11 @@ def _preset_defaults(model: str, options: Options) -> Options:
 
 
 def _tuned(model: str, epochs: object) -> Options:
-    """A shorter run has less time to overfit, so it gets less dropout; a large model gets more."""
+    """A shorter run has less time to overfit, so it gets less dropout."""
     is_large = model.endswith("large")
     length = epochs / TUNED_EPOCHS if isinstance(epochs, int) and epochs > 0 else 1
-    strength = min(1, length) ** 0.5 * (1.6 if is_large else 1)
-    rates = {"dropout": 0.25, "input_dropout": 0.2, "weight_dropout": 0.25, "word_dropout": 0.05}
+    strength = min(1, length) ** 0.5
+    rates = _LARGE_DROPOUTS if is_large else {"dropout": 0.3}
     return (
         _ADAMW
         | {"epochs": TUNED_EPOCHS, "lr": 0.003 if is_large else 0.005, "average": 0.1}

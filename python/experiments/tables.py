@@ -43,6 +43,8 @@ def quarter(epochs: int, *without: str) -> Run:
     """The tuned recipe on a quarter of the Penn Treebank, at half of char-small's width."""
     options = {"model": "char-small", "recipe": "tuned", "epochs": epochs, "lr": 0.01}
     options |= {"max_vocab": 3500, "filters": (12, 24, 38, 50, 62, 70), "hidden_size": 144}
+    rates = zip(DROPOUTS, (0.25, 0.2, 0.05, 0.25), strict=True)  # all four, to see what each does
+    options |= {name: round(rate * (epochs / 25) ** 0.5, 2) for name, rate in rates}
     options |= {name: INGREDIENTS[name] for name in without}
     missing = "dropouts" if without == DROPOUTS else "".join(without).replace("_", "-")
     name = f"quarter-{epochs}-no-{missing}" if missing else f"quarter-{epochs}"
