@@ -138,11 +138,15 @@ def test_graph_in_mixed_precision(optimizer):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("recipe", ["paper", "tuned"])
-def test_training_picks_the_gpu(runs, recipe):
-    result = runs.train(device="auto", precision="auto", recipe=recipe)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"recipe": "tuned", "input_dropout": 0.1, "word_dropout": 0.05, "weight_dropout": 0.1}],
+    ids=["paper", "tuned"],
+)
+def test_training_picks_the_gpu(runs, options):
+    result = runs.train(device="auto", precision="auto", **options)
     assert result.device == "cuda"
-    assert result.test_ppl == pytest.approx(runs.train("cpu", recipe=recipe).test_ppl, rel=0.1)
+    assert result.test_ppl == pytest.approx(runs.train("cpu", **options).test_ppl, rel=0.1)
 
 
 def test_each_call_does_the_work_once(monkeypatch):

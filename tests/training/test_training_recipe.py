@@ -90,6 +90,12 @@ def test_tuned_dropout_follows_the_length_of_the_run_unless_given():
     assert dropout(epochs=8, dropout=0.7) == 0.7
 
 
+def test_tuned_small_models_use_only_the_dropout_that_helps():
+    rates = configure(recipe="tuned").dropouts
+    assert rates.dropout > 0
+    assert rates.input_dropout == rates.word_dropout == rates.weight_dropout == 0
+
+
 def test_bf16_stays_close_to_fp32(runs):
     fp32, bf16 = (runs.train(name, precision=name, lr=0.1) for name in ("fp32", "bf16"))
     assert bf16.test_ppl == pytest.approx(fp32.test_ppl, rel=0.01)

@@ -39,7 +39,11 @@ def throw(error):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 @pytest.mark.parametrize(
     "options",
-    [{}, {"recipe": "tuned"}, {"model": "morph-small", "softmax": "hierarchical"}],
+    [
+        {},
+        {"recipe": "tuned", "input_dropout": 0.1, "word_dropout": 0.1, "weight_dropout": 0.1},
+        {"model": "morph-small", "softmax": "hierarchical"},
+    ],
     ids=str,
 )
 def test_a_signal_saves_first(runs, monkeypatch, capsys, number, options):
