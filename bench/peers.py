@@ -66,10 +66,14 @@ def sharing_words(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tens
 
 
 class TwoLevelSoftmax(nn.Module):
-    """A Linear for each cluster, so that only the touched ones get a gradient or an update."""
+    """A Linear for each cluster, so that only the touched ones get a gradient or an update.
 
-    def __init__(self, module: HierarchicalSoftmax) -> None:
+    The loop depends on the data, so `compiled` compiles its body.
+    """
+
+    def __init__(self, module: HierarchicalSoftmax, compiled: bool = False) -> None:
         super().__init__()
+        self.nll = _compiled_nll() if compiled else _nll
         self.top = _linear(module.cluster_weight, module.cluster_bias)
         bounds = itertools.pairwise(module.offsets.tolist())
         self.inner = nn.ModuleList(_linear(module.weight[a:b], module.bias[a:b]) for a, b in bounds)
@@ -79,13 +83,26 @@ class TwoLevelSoftmax(nn.Module):
     def forward(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The summed negative log-likelihood."""
         clusters = self.clusters[target]
-        loss = F.cross_entropy(self.top(hidden), clusters, reduction="sum")
+        loss = self.nll(hidden, self.top.weight, self.top.bias, clusters)
         clusters, order = clusters.sort()
         used, counts = (x.tolist() for x in clusters.unique_consecutive(return_counts=True))
         groups = hidden[order].split(counts), self.positions[target[order]].split(counts)
         for cluster, rows, positions in zip(used, *groups, strict=True):
-            loss = loss + F.cross_entropy(self.inner[cluster](rows), positions, reduction="sum")
+            layer = self.inner[cluster]
+            loss = loss + self.nll(rows, layer.weight, layer.bias, positions)
         return loss
+
+
+def _nll(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
+    return F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="sum")
+
+
+def _compiled_nll() -> Callable[..., Tensor]:
+    """Takes the parameters as views, or each size of cluster would be compiled anew."""
+    nll = torch.compile(_nll, dynamic=True)
+    return lambda hidden, weight, bias, target: nll(
+        hidden, weight.view_as(weight), bias.view_as(bias), target
+    )
 
 
 def _linear(weight: Tensor, bias: Tensor) -> nn.Linear:

@@ -22,17 +22,23 @@ def test_hierarchical_softmax(benchmark, clustering, batch, steps):
     module = HierarchicalSoftmax(
         650, len(counts), counts=counts if clustering == "counts" else None, sparse=True
     )
-    looped = peers.TwoLevelSoftmax(module)
+    loops = {
+        "eager": peers.TwoLevelSoftmax(module),
+        "compiled": peers.TwoLevelSoftmax(module, True),
+    }
     adaptive = nn.AdaptiveLogSoftmaxWithLoss(650, len(counts), [2000, 10000], div_value=4.0)
 
     def side(layer, loss):
         inputs = [hidden, *layer.parameters()]
         return lambda call: backward(loss(targets[call % len(targets)]), None, inputs)[:2]
 
+    def looping(layer):
+        return side(layer, lambda target: layer(hidden, target) / len(target))
+
     compare(
         benchmark,
         side(module, lambda target: module(hidden, target).loss),
-        {"loop": side(looped, lambda target: looped(hidden, target) / len(target))},
+        {name: looping(layer) for name, layer in loops.items()},
         others={"adaptive": side(adaptive, lambda target: adaptive(hidden, target).loss)},
         rounds=9,
         calls=2,
