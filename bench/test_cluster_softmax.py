@@ -24,7 +24,7 @@ def test_hierarchical_softmax(benchmark, clustering, batch, steps):
     )
     loops = {
         "eager": peers.TwoLevelSoftmax(module),
-        "compiled": peers.TwoLevelSoftmax(module, True),
+        "compiled": peers.TwoLevelSoftmax(module, compiled=True),
     }
     adaptive = nn.AdaptiveLogSoftmaxWithLoss(650, len(counts), [2000, 10000], div_value=4.0)
 

@@ -119,8 +119,9 @@ class NeuralModel(Model):
         parts: Any = np.unique(rows, return_index=True, return_inverse=True)
         used, first, index = parts
         log_probs = output.target_log_prob(hidden[used], ids[first])[index]
-        others: Any = np.flatnonzero(targets != targets[first][index])
-        own, known = targets[others], targets[first][index][others]
+        settling = targets[first][index]
+        others: Any = np.flatnonzero(targets != settling)
+        own, known = targets[others], settling[others]
         gaps = (hidden[rows[others]] * (output.weight[own] - output.weight[known])).sum(1)
         log_probs[others] += gaps + output.bias[own] - output.bias[known]
         return log_probs.cpu().numpy()
