@@ -39,6 +39,12 @@ PRESETS: dict[str, Options] = {
     "rnn": _OLDER | {"context": "rnn", "lr": 0.002},
     "ngram": {},
 }
+_LARGE_DROPOUTS = {
+    "dropout": 0.4,
+    "input_dropout": 0.32,
+    "weight_dropout": 0.4,
+    "word_dropout": 0.08,
+}
 TUNED_EPOCHS = 25
 FINE_TUNING_LR_FACTOR = 0.25
 
@@ -80,13 +86,15 @@ def _preset_defaults(model: str, options: Options) -> Options:
 
 def _tuned(model: str, epochs: object) -> Options:
     """A shorter run has less time to overfit, so it gets less dropout."""
-    lr, decay, dropout = (0.003, 0.3, 0.6) if model.endswith("large") else (0.005, 0.2, 0.3)
+    is_large = model.endswith("large")
     length = epochs / TUNED_EPOCHS if isinstance(epochs, int) and epochs > 0 else 1
+    strength = min(1, length) ** 0.5
+    rates = _LARGE_DROPOUTS if is_large else {"dropout": 0.3}
     return (
         _ADAMW
-        | {"epochs": TUNED_EPOCHS, "lr": lr, "average": 0.1}
-        | {"weight_decay": decay, "outer_decay_factor": 0.1, "activation_penalty": 5.0}
-        | {"dropout": round(dropout * min(1, length) ** 0.5, 2)}
+        | {"epochs": TUNED_EPOCHS, "lr": 0.003 if is_large else 0.005, "average": 0.1}
+        | {"weight_decay": 0.2, "outer_decay_factor": 0.1, "activation_penalty": 5.0}
+        | {name: round(rate * strength, 2) for name, rate in rates.items()}
         | {"shuffle": True, "spell_rare": True}
     )
 

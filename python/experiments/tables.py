@@ -65,6 +65,7 @@ TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
 MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
 
 DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
+ONE_DROPOUT: dict[str, Any] = dict.fromkeys(DROPOUTS, 0.0) | {"dropout": 0.38}
 INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
     "activation_penalty": 0.0,
     "weight_decay": 0.0,
@@ -104,7 +105,7 @@ TABLES: dict[str, list[Run]] = {
         ptb("char-small", "tuned", recipe="tuned"),
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
-        ptb("char-large", "tuned-10", recipe="tuned", epochs=10),
+        ptb("char-large", "tuned-10", recipe="tuned", epochs=10, weight_decay=0.3, **ONE_DROPOUT),
         ptb("char-large", "tuned", recipe="tuned"),
     ],
     "ingredients": [quarter(12, *names) for names in [(), *zip(INGREDIENTS)]],
