@@ -106,6 +106,7 @@ TABLES: dict[str, list[Run]] = {
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
         ptb("char-large", "tuned-10", recipe="tuned", epochs=10, weight_decay=0.3, **ONE_DROPOUT),
+        ptb("char-large", "tuned-10-defaults", recipe="tuned", epochs=10),
         ptb("char-large", "tuned", recipe="tuned"),
     ],
     "ingredients": [quarter(12, *names) for names in [(), *zip(INGREDIENTS)]],
