@@ -51,6 +51,14 @@ def quarter(epochs: int, *without: str) -> Run:
     return Run(name, options, train_words=220_000)
 
 
+def quarter_large(name: str, rates: tuple[float, ...], weight_decay: float) -> Run:
+    """The same task for 25 epochs, at half of char-large's width."""
+    options = {"model": "char-large", "recipe": "tuned", "lr": 0.006, "weight_decay": weight_decay}
+    options |= {"max_vocab": 3500, "filters": (24, 50, 74, 100, 100, 100, 100), "hidden_size": 320}
+    options |= dict(zip(DROPOUTS, rates, strict=True))
+    return Run(f"quarter-large-{name}", options, train_words=220_000)
+
+
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
     # One batch size and softmax for all cells, so that only the two sizes differ.
     options = {"model": model, "min_count": 1, "max_vocab": 1000 * thousands}
@@ -111,6 +119,10 @@ TABLES: dict[str, list[Run]] = {
     ],
     "ingredients": [quarter(12, *names) for names in [(), *zip(INGREDIENTS)]],
     "dropouts": [quarter(25, *names) for names in [(), *zip(DROPOUTS), DROPOUTS]],
+    "large-dropouts": [
+        quarter_large("one-dropout", (0.6, 0.0, 0.0, 0.0), weight_decay=0.3),
+        quarter_large("four-dropouts", (0.4, 0.32, 0.08, 0.4), weight_decay=0.2),
+    ],
     "large": [
         ptb("word-large", published=85.4),
         ptb("char-large", "highway0", 84.6, highway_layers=0),
