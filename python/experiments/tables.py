@@ -69,7 +69,8 @@ def grid_cell(model: str, millions: int, thousands: int) -> Run:
 
 CHAR_SMALL = ptb("char-small", published=92.3)
 CHAR_LARGE = ptb("char-large", published=78.9)
-TUNED_8 = {"model": "char-small", "recipe": "tuned", "epochs": 8}
+TUNED: dict[str, Any] = {"model": "char-small", "recipe": "tuned"}
+TUNED_8 = TUNED | {"epochs": 8}
 MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
 
 DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
@@ -110,9 +111,9 @@ TABLES: dict[str, list[Run]] = {
     ],
     "tuned": [
         Run("ptb-char-small-tuned-8", TUNED_8),
-        ptb("char-small", "tuned", recipe="tuned"),
+        Run("ptb-char-small-tuned", TUNED),
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
-        Run("cs-char-small-tuned", {"model": "char-small", "recipe": "tuned"}, corpus="cs"),
+        hierarchical(Run("cs-char-small-tuned", TUNED, corpus="cs")),
         ptb("char-large", "tuned-10", recipe="tuned", epochs=10, weight_decay=0.3, **ONE_DROPOUT),
         ptb("char-large", "tuned-10-defaults", recipe="tuned", epochs=10),
         ptb("char-large", "tuned", recipe="tuned"),
