@@ -39,24 +39,28 @@ def hierarchical(run: Run) -> Run:
     return replace(run, name=f"{run.name}-hierarchical", options=options, published=None)
 
 
+def on_a_quarter(name: str, options: dict[str, Any]) -> Run:
+    return Run(name, options | {"max_vocab": 3500}, train_words=220_000)
+
+
 def quarter(epochs: int, *without: str) -> Run:
     """The tuned recipe on a quarter of the Penn Treebank, at half of char-small's width."""
-    options = {"model": "char-small", "recipe": "tuned", "epochs": epochs, "lr": 0.01}
-    options |= {"max_vocab": 3500, "filters": (12, 24, 38, 50, 62, 70), "hidden_size": 144}
+    options = TUNED | {"epochs": epochs, "lr": 0.01}
+    options |= {"filters": (12, 24, 38, 50, 62, 70), "hidden_size": 144}
     rates = zip(DROPOUTS, (0.25, 0.2, 0.05, 0.25), strict=True)  # all four, to see what each does
     options |= {name: round(rate * (epochs / 25) ** 0.5, 2) for name, rate in rates}
     options |= {name: INGREDIENTS[name] for name in without}
     missing = "dropouts" if without == DROPOUTS else "".join(without).replace("_", "-")
     name = f"quarter-{epochs}-no-{missing}" if missing else f"quarter-{epochs}"
-    return Run(name, options, train_words=220_000)
+    return on_a_quarter(name, options)
 
 
 def quarter_large(name: str, rates: tuple[float, ...], weight_decay: float) -> Run:
     """The same task for 25 epochs, at half of char-large's width."""
     options = {"model": "char-large", "recipe": "tuned", "lr": 0.006, "weight_decay": weight_decay}
-    options |= {"max_vocab": 3500, "filters": (24, 50, 74, 100, 100, 100, 100), "hidden_size": 320}
+    options |= {"filters": (24, 50, 74, 100, 100, 100, 100), "hidden_size": 320}
     options |= dict(zip(DROPOUTS, rates, strict=True))
-    return Run(f"quarter-large-{name}", options, train_words=220_000)
+    return on_a_quarter(f"quarter-large-{name}", options)
 
 
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
@@ -75,6 +79,7 @@ MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False
 
 DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
 ONE_DROPOUT: dict[str, Any] = dict.fromkeys(DROPOUTS, 0.0) | {"dropout": 0.38}
+FOUR_RATES = (0.4, 0.32, 0.08, 0.4)
 INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
     "activation_penalty": 0.0,
     "weight_decay": 0.0,
@@ -122,7 +127,11 @@ TABLES: dict[str, list[Run]] = {
     "dropouts": [quarter(25, *names) for names in [(), *zip(DROPOUTS), DROPOUTS]],
     "large-dropouts": [
         quarter_large("one-dropout", (0.6, 0.0, 0.0, 0.0), weight_decay=0.3),
-        quarter_large("four-dropouts", (0.4, 0.32, 0.08, 0.4), weight_decay=0.2),
+        quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2),
+    ],
+    "large-decay": [
+        quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2),
+        *(quarter_large(f"decay-{decay}", FOUR_RATES, decay) for decay in (0.4, 0.8)),
     ],
     "large": [
         ptb("word-large", published=85.4),
