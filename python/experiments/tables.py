@@ -55,12 +55,12 @@ def quarter(epochs: int, *without: str) -> Run:
     return on_a_quarter(name, options)
 
 
-def quarter_large(name: str, rates: tuple[float, ...], weight_decay: float) -> Run:
-    """The same task for 25 epochs, at half of char-large's width."""
+def quarter_large(name: str, rates: tuple[float, ...], weight_decay: float, **more: Any) -> Run:
+    """The same task at half of char-large's width."""
     options = {"model": "char-large", "recipe": "tuned", "lr": 0.006, "weight_decay": weight_decay}
     options |= {"filters": (24, 50, 74, 100, 100, 100, 100), "hidden_size": 320}
     options |= dict(zip(DROPOUTS, rates, strict=True))
-    return on_a_quarter(f"quarter-large-{name}", options)
+    return on_a_quarter(f"quarter-large-{name}", options | more)
 
 
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
@@ -132,6 +132,11 @@ TABLES: dict[str, list[Run]] = {
     "large-decay": [
         quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2),
         *(quarter_large(f"decay-{decay}", FOUR_RATES, decay) for decay in (0.4, 0.8)),
+    ],
+    "large-short": [
+        quarter_large(f"10-{name}-{decay}", rates, decay, epochs=10)
+        for name, rates in [("shrunk", (0.25, 0.2, 0.05, 0.25)), ("whole", FOUR_RATES)]
+        for decay in (0.4, 0.8)
     ],
     "large": [
         ptb("word-large", published=85.4),
