@@ -80,6 +80,7 @@ MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False
 DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
 ONE_DROPOUT: dict[str, Any] = dict.fromkeys(DROPOUTS, 0.0) | {"dropout": 0.38}
 FOUR_RATES = (0.4, 0.32, 0.08, 0.4)
+QUARTER_LARGE = quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2)
 INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
     "activation_penalty": 0.0,
     "weight_decay": 0.0,
@@ -116,7 +117,7 @@ TABLES: dict[str, list[Run]] = {
     ],
     "tuned": [
         Run("ptb-char-small-tuned-8", TUNED_8),
-        Run("ptb-char-small-tuned", TUNED),
+        ptb("char-small", "tuned", recipe="tuned"),
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         hierarchical(Run("cs-char-small-tuned", TUNED, corpus="cs")),
         ptb("char-large", "tuned-10", recipe="tuned", epochs=10, weight_decay=0.3, **ONE_DROPOUT),
@@ -127,10 +128,10 @@ TABLES: dict[str, list[Run]] = {
     "dropouts": [quarter(25, *names) for names in [(), *zip(DROPOUTS), DROPOUTS]],
     "large-dropouts": [
         quarter_large("one-dropout", (0.6, 0.0, 0.0, 0.0), weight_decay=0.3),
-        quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2),
+        QUARTER_LARGE,
     ],
     "large-decay": [
-        quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2),
+        QUARTER_LARGE,
         *(quarter_large(f"decay-{decay}", FOUR_RATES, decay) for decay in (0.4, 0.8)),
     ],
     "large-short": [
