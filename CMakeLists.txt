@@ -136,7 +136,14 @@ if(CHARCNN_CUDA)
   add_backend(cuda $<TARGET_OBJECTS:cuda_bindings>
     csrc/cuda/char_conv.cu
     csrc/cuda/cluster_softmax.cu
-    csrc/cuda/highway.cu)
+    csrc/cuda/cross_entropy.cu
+    csrc/cuda/highway.cu
+    csrc/cuda/padding.cu
+    csrc/cuda/resident_lstm.cu
+    csrc/cuda/sgd.cu)
+  # These take only half-precision data, whose rounding is larger than that of the fast functions.
+  set_source_files_properties(csrc/cuda/cross_entropy.cu csrc/cuda/resident_lstm.cu
+    PROPERTIES COMPILE_OPTIONS --use_fast_math)
   target_compile_definitions(cuda PRIVATE CHARCNN_CUDA)
   target_compile_options(cuda PRIVATE --threads=0)  # the architectures in parallel
   # The runtime is static and private, so the module loads without a driver and beside any torch.

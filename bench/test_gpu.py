@@ -18,7 +18,7 @@ from torch import nn
 
 from charcnn_ext import FusedCharCNN, FusedHighway, HierarchicalSoftmax
 from charcnn_ext.ops import native
-from charcnn_ext.ops.padded import padded_lstm
+from charcnn_ext.ops.cudnn_lstm import padded_lstm
 from charcnn_ext.training.graph import Replayed
 
 DEVICE = "cuda"
@@ -85,8 +85,8 @@ def run_module(benchmark, module, plain, batches, grad):
             "ours, no graph": side(ours, batches, graph=False),
             "eager, no graph": side(eager, batches, graph=False),
         },
-        rounds=9,
-        calls=10,
+        rounds=7,
+        calls=10 if len(grad[torch.float32].flatten(0, -2)) < 10_000 else 2,
         tolerance=TOLERANCE,
     )
 

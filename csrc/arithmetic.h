@@ -62,4 +62,40 @@ struct HighwayUnit {
   }
 };
 
+// An LSTM cell after its gates' activations. Gates and fields are numbered in this order.
+template <class V>
+struct LstmCell {
+  V in, forget, candidate, out, previous;
+
+  template <class Logit>
+  CHARCNN_INLINE static LstmCell from(Logit logit, V previous) {
+    return {sigmoid(logit(0)), sigmoid(logit(1)), tanh_of(logit(2)), sigmoid(logit(3)), previous};
+  }
+
+  template <class Field>
+  CHARCNN_INLINE static LstmCell read(Field field) {
+    return {field(0), field(1), field(2), field(3), field(4)};
+  }
+
+  template <class Write>
+  CHARCNN_INLINE void write(Write field) const {
+    field(0, in), field(1, forget), field(2, candidate), field(3, out), field(4, previous);
+  }
+
+  CHARCNN_INLINE V value() const { return forget * previous + in * candidate; }
+  CHARCNN_INLINE V hidden() const { return out * tanh_of(value()); }
+
+  // Calls write(gate, its logit's gradient), and returns the previous value's gradient.
+  template <class Write>
+  CHARCNN_INLINE V backward(V grad_hidden, V grad_value, Write write) const {
+    const V squashed = tanh_of(value());
+    const V grad = grad_value + grad_hidden * out * (1 - squashed * squashed);
+    write(0, grad * candidate * in * (1 - in));
+    write(1, grad * previous * forget * (1 - forget));
+    write(2, grad * in * (1 - candidate * candidate));
+    write(3, grad_hidden * squashed * out * (1 - out));
+    return grad * forget;
+  }
+};
+
 }  // namespace charcnn

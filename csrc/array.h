@@ -12,9 +12,9 @@ namespace charcnn {
 
 using Index = std::int64_t;
 
-enum class DType { float32, float64, bfloat16, float16, int64, int16 };
-inline constexpr const char* kDTypeNames[] = {"float32", "float64", "bfloat16",
-                                              "float16", "int64",   "int16"};
+enum class DType { float32, float64, bfloat16, float16, int64, int32, int16 };
+inline constexpr const char* kDTypeNames[] = {"float32", "float64", "bfloat16", "float16",
+                                              "int64",   "int32",   "int16"};
 
 enum class Activation { none, tanh, relu };
 

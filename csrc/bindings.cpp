@@ -11,8 +11,12 @@
 #include "char_conv.h"
 #include "cluster_softmax.h"
 #include "highway.h"
+#include "sgd.h"
 #ifdef CHARCNN_CUDA
+#include "cross_entropy.h"
 #include "cuda/machine.h"
+#include "padding.h"
+#include "resident_lstm.h"
 #else
 #include "cpu/machine.h"
 #include "dropout.h"
@@ -20,7 +24,6 @@
 #include "linear.h"
 #include "lstm.h"
 #include "rows.h"
-#include "sgd.h"
 #endif
 
 namespace py = pybind11;
@@ -155,6 +158,13 @@ PYBIND11_MODULE(kernels, module) {
   bind(module, "cluster_softmax_forward", cluster_softmax_forward);
   bind(module, "cluster_softmax_backward", cluster_softmax_backward);
 #ifdef CHARCNN_CUDA
+  bind(module, "cross_entropy_forward", cross_entropy_forward);
+  bind(module, "cross_entropy_backward", cross_entropy_backward);
+  bind(module, "padding_forward", padding_forward);
+  bind(module, "padding_backward", padding_backward);
+  bind(module, "resident_lstm_forward", resident_lstm_forward);
+  bind(module, "resident_lstm_backward", resident_lstm_backward);
+  bind(module, "clipped_step", clipped_step);
   module.def("obstacle", obstacle);
   module.attr("architectures") = CHARCNN_ARCHITECTURES;
 #else

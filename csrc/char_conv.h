@@ -23,6 +23,7 @@ struct CharConv {
   bool mask_padding;
   Array output;   // (words, features), written by the forward pass and read by the backward
   Array winners;  // int16 (words, features), likewise
+  Array notes;    // CUDA only, likewise: int32, of the size that cuda/spelling.cuh needs
 
   Index words() const { return ids.shape[0]; }
   Index num_chars() const { return embedding.shape[0]; }

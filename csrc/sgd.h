@@ -1,4 +1,4 @@
-// The two passes of a clipped gradient step, over all the parameters at once. CPU only.
+// The two passes of a clipped gradient step, over all the parameters at once.
 #pragma once
 
 #include "array.h"
@@ -38,6 +38,26 @@ struct AddScaled {
   }
 };
 
+// On a GPU the host must not wait for the norm, so one call makes both passes. With a `rate` it
+// steps the parameters, unless the norm is not finite. Without, it clips the gradients in place.
+struct ClippedStep {
+  std::vector<Array> gradients;  // float32, dense
+  std::vector<Array> parameters;
+  Array rate;  // optional ()
+  double max_norm, epsilon;
+  Array norm;  // (), before clipping
+
+  void check() const {
+    expect(norm, "norm", DType::float32, {});
+    expect_optional(rate, "rate", DType::float32, {});
+    for (const Array& gradient : gradients) {
+      require(gradient.dtype == DType::float32, "expected float32 gradients");
+    }
+    if (rate.present) AddScaled{parameters, gradients, {gradients.size(), Array{}}}.check();
+  }
+};
+
+void clipped_step(const Context&, const ClippedStep&);
 double squared_norm(const Context&, const SquaredNorm&);
 void add_scaled(const Context&, const AddScaled&);
 

@@ -51,6 +51,14 @@ def cuda_path(request, monkeypatch):
     yield from _use_kernels(request.param, monkeypatch)
 
 
+@pytest.fixture
+def gpu_device(cuda_path, monkeypatch):
+    """The device on which the ops choose as they do on a GPU."""
+    if cuda_path == "shim":
+        shim.act_as_gpu(monkeypatch)
+    return contract.DEVICE
+
+
 @pytest.fixture(params=[*native.INSTRUCTION_SETS, "shim", GPU])
 def kernel_path(request, monkeypatch):
     """Runs a test on every build of an op's kernels."""

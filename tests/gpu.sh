@@ -23,7 +23,7 @@ stage_build() {
 
 # Only these files are collected, since others import optional packages.
 stage_test() {
-  grep -rlE --include='test_*.py' 'mark\.gpu|kernel_path|cuda_path' tests |
+  grep -rlE --include='test_*.py' 'mark\.gpu|kernel_path|cuda_path|gpu_device' tests |
     xargs "$python" -m pytest -q --tb=short -m gpu
 }
 
@@ -34,7 +34,7 @@ stage_sanitize() {
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$tool" --error-exitcode 1 \
       --kernel-name kns=charcnn --report-api-errors no \
       "$python" -m pytest -q --tb=short -m gpu tests/ops \
-      -k "many_blocks or deterministic or half_precision or each_gradient or random_shapes" ||
+      -k "many_blocks or deterministic or half_precision or each_gradient or random_shapes or mixed_precision or gpu_step" ||
       status=1
   done
   return $status

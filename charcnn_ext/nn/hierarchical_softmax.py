@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from charcnn_ext.nn.output_layer import OutputLayer, draw
 from charcnn_ext.ops.checks import check_integers, check_range
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax, logits_by_cluster
-from charcnn_ext.ops.full_softmax import full_softmax_reference
+from charcnn_ext.ops.full_softmax import full_softmax_by_logits
 from charcnn_ext.ops.linear import linear
 
 
@@ -87,7 +87,7 @@ class HierarchicalSoftmax(OutputLayer):
     def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
         cluster_ids = self.clusters.index_select(0, targets).masked_fill(ignored, -1)
         word_rows = self.word_rows.index_select(0, targets).masked_fill(ignored, -1)
-        first = full_softmax_reference(rows, self.cluster_weight, self.cluster_bias, cluster_ids)
+        first = full_softmax_by_logits(rows, self.cluster_weight, self.cluster_bias, cluster_ids)
         return first + cluster_softmax(rows, self._second_level(), word_rows, self.sparse)
 
     def _log_prob(self, rows: Tensor) -> Tensor:

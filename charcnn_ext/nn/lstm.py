@@ -1,15 +1,15 @@
 from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_features
-from charcnn_ext.ops.dispatch import uses_kernels, uses_padding
+from charcnn_ext.ops.cudnn_lstm import padded_lstm
+from charcnn_ext.ops.dispatch import uses_half_precision, uses_kernels
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.ops.lstm import lstm
-from charcnn_ext.ops.padded import padded_lstm
+from charcnn_ext.ops.resident_lstm import is_resident, resident_lstm
 
 State = tuple[Tensor, Tensor]  # hidden and cell, each (layers, batch, units)
 
@@ -49,9 +49,10 @@ class FusedLSTM(nn.LSTM):
         if uses_kernels(weight):
             return self.recur(self.input_gates(x), index, state)
         if index is not None:
-            x = F.embedding(index, x)
+            x = x.float() if uses_half_precision(weight) else x  # the copies' gradients add up here
+            x = x.index_select(0, index.flatten()).unflatten(0, shape)
         own_dropout = self.training and (self.weight_dropout or self.variational)
-        if not (own_dropout or uses_padding(weight)):
+        if not (own_dropout or uses_half_precision(weight)):
             return super().forward(x, state)
         return self._stack(lambda h, c: self._layer(0, x, h, c), shape[1], state)
 
@@ -89,7 +90,9 @@ class FusedLSTM(nn.LSTM):
         weights[1] = self._recurrent_weight(layer)
         if uses_kernels(weights[1]):
             return lstm(self.input_gates(x, layer), None, hidden, cell, weights[1])
-        if uses_padding(weights[1]):
+        if is_resident(weights[1], x.shape[1]):
+            return resident_lstm(self.input_gates(x, layer), hidden, cell, weights[1])
+        if uses_half_precision(weights[1]):
             return padded_lstm(x, hidden, cell, weights)
         state = [hidden.unsqueeze(0), cell.unsqueeze(0)]
         x, _, cells = torch.lstm(x, state, weights, True, 1, 0.0, self.training, False, False)

@@ -40,7 +40,7 @@ def char_conv(
     if dropout > 0 or not dispatch.uses_kernels(embedding, cuda=len(weights) <= _MAX_CUDA_CONVS):
         output = char_conv_reference(ids, embedding, weights, biases, options, dropout)
         return output if index is None else output.index_select(0, index)
-    output, copies, _ = _forward(
+    output, copies, *_ = _forward(
         ids,
         index,
         widen(embedding),
@@ -133,9 +133,9 @@ def _any_within(flags: Tensor, width: int) -> Tensor:
     return counts[..., width:] > counts[..., :-width]
 
 
-def sums_copies(grad: Tensor) -> bool:
-    """Whether the backward kernel for this device takes an index."""
-    return grad.is_cpu
+def meets_cpu_kernels(x: Tensor) -> bool:
+    """Only those take an index going backward, and only the CUDA ones keep notes."""
+    return x.is_cpu
 
 
 def _fields(ids: Tensor, embedding: Tensor, weights: list[Tensor], *rest: Any) -> tuple:
@@ -150,12 +150,18 @@ def _run_forward(
     weights: list[Tensor],
     biases: list[Tensor],
     *options: Any,
-) -> tuple[Tensor, Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     output = embedding.new_empty(ids.shape[0], sum(weight.shape[0] for weight in weights))
     winners = torch.empty_like(output, dtype=torch.int16)
-    conv = _fields(ids, embedding, weights, *options, output, winners)
+    room = 0
+    if not meets_cpu_kernels(output):  # see Spelling in csrc/cuda/spelling.cuh
+        stride = ids.shape[1] + max(weight.shape[2] for weight in weights) + 2 * options[1]
+        room = 4 + embedding.shape[0] + ids.shape[0] * (stride + 6)
+    notes = ids.new_empty(room, dtype=torch.int32)
+    conv = _fields(ids, embedding, weights, *options, output, winners, notes)
     launch("char_conv_forward", ids.device, (conv, [bias.contiguous() for bias in biases]))
-    return output, output.new_empty(0) if index is None else output.index_select(0, index), winners
+    copies = output.new_empty(0) if index is None else output.index_select(0, index)
+    return output, copies, winners, notes
 
 
 def _run_backward(
@@ -165,6 +171,7 @@ def _run_backward(
     index: Tensor | None,
     output: Tensor,
     winners: Tensor,
+    notes: Tensor,
     ids: Tensor,
     embedding: Tensor,
     weights: list[Tensor],
@@ -173,9 +180,11 @@ def _run_backward(
     """The wanted ones among the gradients of the embedding, the weights and the biases."""
     shapes = [embedding.shape, *(w.shape for w in weights), *(w.shape[:1] for w in weights)]
     grads = [grad.new_empty(s) if want else None for s, want in zip(shapes, wanted, strict=True)]
-    conv = _fields(ids, embedding, weights, *options, output.contiguous(), winners.contiguous())
+    conv = _fields(
+        ids, embedding, weights, *options, output.contiguous(), winners.contiguous(), notes
+    )
     first_bias = 1 + len(weights)
-    if index is not None and not sums_copies(grad):
+    if index is not None and not meets_cpu_kernels(grad):
         grad, index = output.new_zeros(output.shape).index_add_(0, index, grad), None
     index = None if index is None else index.contiguous()
     arguments = (conv, grad.contiguous(), grads[0], grads[1:first_bias], grads[first_bias:], index)
@@ -192,16 +201,16 @@ class CharConvFunction(torch.autograd.Function):
         options: tuple,
         embedding: Tensor,
         *filters: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    ) -> tuple[Tensor, ...]:
         weights, biases = filters[: len(filters) // 2], filters[len(filters) // 2 :]
-        output, copies, winners = dispatch.below_autograd(
+        output, copies, *kept = dispatch.below_autograd(
             _forward, ids, index, embedding, weights, biases, *options
         )
-        ctx.save_for_backward(index, output, winners, ids, embedding, *weights)
+        ctx.save_for_backward(index, output, *kept, ids, embedding, *weights)
         ctx.options = options
         ctx.mark_non_differentiable(copies if index is None else output)
         ctx.set_materialize_grads(False)
-        return output, copies, winners
+        return output, copies, *kept
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -210,14 +219,14 @@ class CharConvFunction(torch.autograd.Function):
         wanted, grad = ctx.needs_input_grad, output_grads[0 if saved[0] is None else 1]
         if grad is None:
             return (None,) * len(wanted)
-        grads = iter(_backward(grad, wanted[3:], *saved[:5], saved[5:], *ctx.options))
+        grads = iter(_backward(grad, wanted[3:], *saved[:6], saved[6:], *ctx.options))
         return tuple(next(grads) if want else None for want in wanted)
 
 
 _OPTIONS = "str activation, int conv_padding, int padding_idx, bool mask_padding"
 _forward = dispatch.define(
     "char_conv(Tensor ids, Tensor? index, Tensor embedding, Tensor[] weights, Tensor[] biases,"
-    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor)",
+    f" {_OPTIONS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _run_forward,
     lambda ids, index, embedding, weights, biases, *options: CharConvFunction.apply(
         ids, index, options, embedding, *weights, *biases
@@ -226,7 +235,7 @@ _forward = dispatch.define(
 )
 _backward = dispatch.define(
     "char_conv_backward(Tensor grad, bool[] wanted, Tensor? index, Tensor output, Tensor winners,"
-    f" Tensor ids, Tensor embedding, Tensor[] weights, {_OPTIONS}) -> Tensor[]",
+    f" Tensor notes, Tensor ids, Tensor embedding, Tensor[] weights, {_OPTIONS}) -> Tensor[]",
     _run_backward,
     cuda=True,
 )

@@ -116,14 +116,18 @@ def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
     )
 
 
-def uses_padding(weight: Tensor) -> bool:
-    """Whether a product or an LSTM with this weight should go through ops/padded.py."""
+def uses_half_precision(weight: Tensor) -> bool:
+    """Whether autocast lowers the products with this weight on a GPU."""
     return (
         weight.is_cuda
         and weight.dtype != torch.float64
         and torch.is_autocast_enabled("cuda")
         and not _wants_reference()
     )
+
+
+def uses_half_kernels(weight: Tensor) -> bool:
+    return uses_half_precision(weight) and uses_kernels(weight, cuda=True)
 
 
 def wants_bf16() -> bool:

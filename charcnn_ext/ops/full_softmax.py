@@ -10,8 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from charcnn_ext.ops import dispatch
+from charcnn_ext.ops.cross_entropy import target_log_probs
 from charcnn_ext.ops.dispatch import Launch, needs_grad, widen
 from charcnn_ext.ops.linear import linear
+from charcnn_ext.ops.padded import padded_product
 
 
 def full_softmax_nll(
@@ -28,7 +30,7 @@ def full_softmax_nll(
     gradient is then right for that something, but may be 0 for the dropped part of `hidden`.
     """
     if not dispatch.uses_kernels(weight):
-        return full_softmax_reference(hidden, weight, bias, targets).sum() * -scale
+        return full_softmax_by_logits(hidden, weight, bias, targets).sum() * -scale
     tensors = widen(hidden), widen(weight), widen(bias)
     wanted = [needs_grad(tensor) for tensor in tensors]
     return _full_softmax(*tensors, targets, mask, scale, wanted, dispatch.wants_bf16())[0]
@@ -37,9 +39,16 @@ def full_softmax_nll(
 def full_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """Each target's log-probability. The kernel differentiates only their sum."""
     if not dispatch.uses_kernels(weight) or any(map(needs_grad, (hidden, weight, bias))):
-        return full_softmax_reference(hidden, weight, bias, targets)
+        return full_softmax_by_logits(hidden, weight, bias, targets)
     tensors = widen(hidden), widen(weight), widen(bias)
     return _full_softmax(*tensors, targets, None, 1.0, [False] * 3, dispatch.wants_bf16())[1]
+
+
+def full_softmax_by_logits(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
+    """`full_softmax` through all the logits at once."""
+    if not dispatch.uses_half_kernels(weight):
+        return full_softmax_reference(hidden, weight, bias, targets)
+    return target_log_probs(padded_product(hidden, weight, bias), weight.shape[0], targets)
 
 
 def full_softmax_reference(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:

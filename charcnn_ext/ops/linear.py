@@ -14,13 +14,15 @@ from charcnn_ext.ops.padded import padded_linear
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, which is also the reference."""
-    if not dispatch.uses_kernels(weight):
-        return (padded_linear if dispatch.uses_padding(weight) else F.linear)(x, weight, bias)
-    bias = None if bias is None else widen(bias)
-    output = _linear(widen(as_rows(x)), widen(weight), bias, dispatch.wants_bf16())
-    if x.dim() != 2:
-        output = output.view(*x.shape[:-1], weight.shape[0])
-    return dispatch.narrow(output, weight.dtype)
+    if dispatch.uses_kernels(weight):
+        bias = None if bias is None else widen(bias)
+        output = _linear(widen(as_rows(x)), widen(weight), bias, dispatch.wants_bf16())
+        output = dispatch.narrow(output, weight.dtype)
+    elif dispatch.uses_half_kernels(weight):
+        output = padded_linear(as_rows(x), weight, bias)
+    else:
+        return F.linear(x, weight, bias)
+    return output if x.dim() == 2 else output.view(*x.shape[:-1], weight.shape[0])
 
 
 def as_rows(x: Tensor) -> Tensor:

@@ -83,8 +83,15 @@ def runs_on_gpu(device: int) -> bool:
     return not _cuda_obstacles[device]
 
 
+def bf16_multiprocessors(device: int) -> int:
+    """How many of this GPU's multiprocessors have bfloat16 tensor cores."""
+    card = torch.cuda.get_device_properties(device)
+    return card.multi_processor_count if card.major >= 8 else 0
+
+
 # What torch.compiler.assume_constant_result does, without importing the compiler.
-runs_on_gpu._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (runs_on_gpu, bf16_multiprocessors):
+    _function._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:
@@ -95,8 +102,8 @@ def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:
         workspace.append(torch.empty(size, dtype=torch.uint8, device=device))
         return workspace[-1].data_ptr()
 
-    with torch.cuda.device(device):
-        stream = torch.cuda.current_stream().cuda_stream
+    with torch.cuda.device(device.index):
+        stream = torch.cuda.current_stream(device.index).cuda_stream
         context = 1, False, stream, torch.are_deterministic_algorithms_enabled(), allocate
         getattr(cuda(), kernel)(context, arguments)
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from charcnn_ext.ops import dispatch, native
+from charcnn_ext.ops.dispatch import Launch
 
 _EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
 
@@ -19,24 +20,24 @@ def sgd_step(parameters: Iterable[Tensor], lr: float | Tensor, max_norm: float) 
     The parameters stay as they are if it is not finite.
     """
     parameters, rows, values = _gradients(parameters)
-    norm = _norm(values)
-    if _kernels_serve(parameters):
+    if _gpu_kernels_serve(parameters + values, rows):
+        rate = lr if isinstance(lr, Tensor) else values[0].new_full((), lr)
+        norm = _clipped_step(values, parameters, rate.to(values[0]), max_norm)
+        torch.autograd.graph.increment_version(parameters)
+    elif _kernels_serve(parameters):
+        norm = _norm(values)
         if math.isfinite(norm):
             scale = -float(lr) * min(1.0, max_norm / (float(norm) + _EPSILON))
             native.launch("add_scaled", norm.device, (parameters, values, rows, scale))
             torch.autograd.graph.increment_version(parameters)
     else:
+        norm = _norm(values)
         finite, rate = norm.isfinite(), lr * _clip_factor(norm, max_norm)
-        together = []
         for parameter, index, value in zip(parameters, rows, values, strict=True):
             if index is not None:
                 parameter.index_add_(0, index, torch.where(finite, value * -rate, 0))
-            elif _is_fusable(parameter) and _is_fusable(value) and value.device == norm.device:
-                together.append(parameter)
             else:
                 parameter.sub_(torch.where(finite, value * rate, 0))
-        if together:
-            _fused_step(together, rate.float(), (~finite).float())
     for parameter in parameters:
         parameter.grad = None
     return norm
@@ -45,24 +46,13 @@ def sgd_step(parameters: Iterable[Tensor], lr: float | Tensor, max_norm: float) 
 @torch.no_grad()
 def clip_gradients(parameters: Iterable[Tensor], max_norm: float) -> Tensor:
     """Scale the gradients in place to a global norm of at most `max_norm`. Returns the old norm."""
-    _, _, values = _gradients(parameters)
+    _, rows, values = _gradients(parameters)
+    if _gpu_kernels_serve(values, rows):
+        return _clipped_step(values, [], None, max_norm)
     norm = _norm(values)
     if values and (not norm.is_cpu or not norm <= max_norm):
         torch._foreach_mul_(values, _clip_factor(norm, max_norm))
     return norm
-
-
-def _is_fusable(x: Tensor) -> bool:
-    return (x.is_cuda or x.is_cpu) and x.dtype == torch.float32 and x.is_contiguous()
-
-
-def _fused_step(parameters: list[Tensor], rate: Tensor, skip: Tensor) -> None:
-    """torch's fused SGD: one launch, which reads the rate, and whether to skip, on the device."""
-    grads: Any = [parameter.grad for parameter in parameters]
-    plain: dict[str, Any] = dict.fromkeys(("weight_decay", "momentum", "dampening"), 0.0)
-    plain |= dict.fromkeys(("nesterov", "maximize", "is_first_step"), False)
-    torch._fused_sgd_(parameters, grads, [], lr=rate, found_inf=skip, **plain)
-    torch.autograd.graph.increment_version(parameters)
 
 
 def _gradients(
@@ -97,6 +87,17 @@ def _kernels_serve(tensors: list[Tensor]) -> bool:
     )
 
 
+def _gpu_kernels_serve(tensors: list[Tensor], rows: list[Tensor | None]) -> bool:
+    return (
+        bool(tensors)
+        and not dispatch.uses_kernels(tensors[0])
+        and dispatch.uses_kernels(tensors[0], cuda=True)
+        and all(index is None for index in rows)
+        and all(x.device == tensors[0].device for x in tensors)
+        and all(x.dtype == torch.float32 and x.is_contiguous() and x.dim() < 4 for x in tensors)
+    )
+
+
 def _norm(values: list[Tensor]) -> Tensor:
     if not _kernels_serve(values):
         return torch.nn.utils.get_total_norm(values)
@@ -106,3 +107,19 @@ def _norm(values: list[Tensor]) -> Tensor:
 
 def _clip_factor(norm: Tensor, max_norm: float) -> Tensor:
     return (max_norm / (norm + _EPSILON)).clamp(max=1)
+
+
+def _run_clipped_step(
+    launch: Launch, grads: list[Tensor], parameters: list[Tensor], rate: Any, max_norm: float
+) -> Tensor:
+    norm = grads[0].new_empty(())
+    launch("clipped_step", norm.device, (grads, parameters, rate, max_norm, _EPSILON, norm))
+    return norm
+
+
+_clipped_step = dispatch.define(
+    "clipped_step(Tensor(a!)[] grads, Tensor(b!)[] parameters, Tensor? rate, float max_norm)"
+    " -> Tensor",
+    _run_clipped_step,
+    cuda=True,
+)

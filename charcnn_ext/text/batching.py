@@ -59,13 +59,18 @@ class Streams:
         """Inputs and targets, each (steps, width) int64."""
         if not 0 <= batch < self.num_batches:
             raise IndexError(batch)
-        places = self._places + batch * self.steps
+        inputs, targets = self.take(np.array([batch]))
+        return inputs[0], targets[0]
+
+    def take(self, batches: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Several batches at once: (batches, steps, width) each."""
+        places = self._places + batches[:, None, None] * self.steps
         shifts = self._shifts[self._starts.searchsorted(places, side="right") - 1]
         window = self.ids.take(places + shifts, mode="clip").astype(np.int64)
         window[places < 0] = EOS_ID
         known = np.where(window < self.num_classes, window, UNK_ID)
-        targets = np.where(places[1:] < self._ends, known[1:], IGNORE)
-        return (window if self.spell_rare else known)[:-1], targets
+        targets = np.where(places[:, 1:] < self._ends, known[:, 1:], IGNORE)
+        return (window if self.spell_rare else known)[:, :-1], targets
 
     def tokens_before(self, batch: int) -> int:
         """The number of targets in the batches before this one, over all parts."""

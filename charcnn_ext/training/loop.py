@@ -18,7 +18,7 @@ from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.text import Streams
 from charcnn_ext.training.checkpoint import Checkpoint, Progress
 from charcnn_ext.training.config import TrainConfig
-from charcnn_ext.training.evaluation import evaluate, perplexity
+from charcnn_ext.training.evaluation import Evaluation, perplexity
 from charcnn_ext.training.optimizers import Average
 from charcnn_ext.training.report import Reporter
 from charcnn_ext.training.run import CHECKPOINT, Interrupted, Row, write_metrics
@@ -43,7 +43,8 @@ class Trainer:
         report: Reporter,
     ) -> None:
         self.options, self.run = config.optimization, config.run
-        self.model, self.step, self.valid = model, step, valid
+        self.model, self.step = model, step
+        self.evaluate = Evaluation(model, step.features, valid, world)
         self.folder, self.world, self.report = folder, world, report
         self.average = Average(model, self.options.average)
         self.progress = Progress()
@@ -81,7 +82,7 @@ class Trainer:
         """Train to the epoch's end or the last step."""
         progress, world = self.progress, self.world
         if self.options.shuffle:
-            self.step.shuffle((self.options.seed, progress.epoch))
+            self.step.feeder.shuffle((self.options.seed, progress.epoch))
         stride = 1 if world.size == 1 and world.device.type == "cpu" else STEPS_BETWEEN_WAITS
         while (left := min(self.epoch_steps - progress.batch, self.last_step - progress.step)) > 0:
             started = time.perf_counter()
@@ -127,9 +128,9 @@ class Trainer:
 
     def _validate(self) -> Row:
         """Measure the model, and save it if it is the best so far."""
-        progress, model = self.progress, self.model
+        progress = self.progress
         with self.average.applied():
-            valid_ppl, start = evaluate(model, self.step.features, self.valid, self.world)
+            valid_ppl, start = self.evaluate()
             self._check_finite(valid_ppl)
             is_best = progress.best_ppl is None or valid_ppl < progress.best_ppl
             if is_best:

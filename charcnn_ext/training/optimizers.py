@@ -71,9 +71,9 @@ class Average:
         self.tensors = {name: weight.clone() for name, weight in self.weights.items()}
 
     def update(self, step: int) -> None:
-        if step < self.INTERVAL or step % self.INTERVAL == 0:
-            for name, mean in self.tensors.items():
-                mean.lerp_(self.weights[name], min(1.0, self.INTERVAL / (self.share * step)))
+        if self.share and (step < self.INTERVAL or step % self.INTERVAL == 0):
+            rate = min(1.0, self.INTERVAL / (self.share * step))
+            torch._foreach_lerp_([*self.tensors.values()], [*self.weights.values()], rate)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:

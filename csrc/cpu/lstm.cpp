@@ -64,31 +64,12 @@ void for_each_share(const Context& context, const Gemm<T>& gemm, Index gates, bo
   if (out_of_memory) throw std::bad_alloc();
 }
 
-// A vector of units in one row of one step.
+// A step's trace is (vectors of units, batch, a cell's five fields, the vector's lanes).
 template <class T>
-struct Cell {
-  Vec<T> in, forget, candidate, out, previous;
-
-  Vec<T> value() const { return forget * previous + in * candidate; }
-
-  // A step's trace is (vectors of units, batch, the five fields, the vector's lanes).
-  static T* place(const Lstm& layer, Index step, Index row, Index unit, Index lanes) {
-    const Index batch = layer.trace.shape[1];
-    return layer.trace.as<T>() + 5 * ((step * layer.units() + unit) * batch + row * lanes);
-  }
-
-  void write(T* to, Index lanes) const {
-    for (const Vec<T>& field : {in, forget, candidate, out, previous}) {
-      store(to, field, lanes);
-      to += lanes;
-    }
-  }
-
-  static Cell read(const T* from, Index lanes) {
-    const auto field = [&](Index number) { return load(from + number * lanes, lanes); };
-    return {field(0), field(1), field(2), field(3), field(4)};
-  }
-};
+T* trace_of(const Lstm& layer, Index step, Index row, Index unit, Index lanes) {
+  const Index batch = layer.trace.shape[1];
+  return layer.trace.as<T>() + 5 * ((step * layer.units() + unit) * batch + row * lanes);
+}
 
 // Calls body(row, i, lanes) for each vector of the share's units, from `i`, in `rows`.
 template <class T, class Body>
@@ -137,12 +118,12 @@ void forward(const Context& context, const LstmForward& op) {
           const auto logit = [&](Index gate) {
             return load(from_input + gate * units, lanes) + load(from_state + gate * width, lanes);
           };
-          const Cell<T> cell{sigmoid(logit(0)), sigmoid(logit(1)), tanh_of(logit(2)),
-                             sigmoid(logit(3)), load(share.carry(row, i))};
+          const auto cell = LstmCell<Vec<T>>::from(logit, load(share.carry(row, i)));
           store(share.carry(row, i), cell.value());
-          store(output + row * units + first + i, cell.out * tanh_of(cell.value()), lanes);
-          if (layer.trace.present)
-            cell.write(cell.place(layer, step, row, first + i, lanes), lanes);
+          store(output + row * units + first + i, cell.hidden(), lanes);
+          if (!layer.trace.present) return;
+          T* trace = trace_of<T>(layer, step, row, first + i, lanes);
+          cell.write([&](Index field, Vec<T> x) { store(trace + field * lanes, x, lanes); });
         });
       }
       hidden = output;
@@ -177,19 +158,14 @@ void backward(const Context& context, const LstmBackward& op) {
         }
 
         for_each_vector(share, rows, [&](Index row, Index i, Index lanes) {
+          const T* trace = trace_of<T>(layer, step, row, first + i, lanes);
           const auto cell =
-              Cell<T>::read(Cell<T>::place(layer, step, row, first + i, lanes), lanes);
-          const auto& [in, forget, candidate, out, previous] = cell;
-          const V squashed = tanh_of(cell.value());
+              LstmCell<V>::read([&](Index field) { return load(trace + field * lanes, lanes); });
           V grad_hidden = load(grad_output + row * units + first + i, lanes);
           if (!last) grad_hidden += load(share.product + (row - top) * width + i);
-          const V grad = load(share.carry(row, i)) + grad_hidden * out * (1 - squashed * squashed);
-          store(share.carry(row, i), grad * forget);
           T* to = grad_gates + row * 4 * units + first + i;
-          store(to, grad * candidate * in * (1 - in), lanes);
-          store(to + units, grad * previous * forget * (1 - forget), lanes);
-          store(to + 2 * units, grad * in * (1 - candidate * candidate), lanes);
-          store(to + 3 * units, grad_hidden * squashed * out * (1 - out), lanes);
+          const auto write = [&](Index gate, V x) { store(to + gate * units, x, lanes); };
+          store(share.carry(row, i), cell.backward(grad_hidden, load(share.carry(row, i)), write));
         });
       }
       team.barrier();

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kMaxConvs = 32;  // their descriptions travel as kernel parameters
 constexpr int kPerThread = 4, kTile = kPerThread * kLanes;  // filters, going forward
-constexpr int kSharedSlots = 64;                            // covers most alphabetic text
+constexpr int kPoolWarps = 16, kSlotsAtOnce = 8, kTapsInFlight = 4;
 constexpr int kWordsInFlight = 8;
 constexpr Index kMinChunkWords = 32;
 constexpr Index kScatterBlocks = 1536;               // about two rounds of a large GPU
@@ -71,46 +71,46 @@ struct Filters {
 struct ColumnThread {
   int layer, column;
 
-  CHARCNN_INLINE explicit ColumnThread(int columns) {
+  CHARCNN_INLINE ColumnThread(int columns, unsigned block) {
     const unsigned blocks = ceil_div(columns, kThreads);
-    layer = blockIdx.x / blocks;
-    column = blockIdx.x % blocks * kThreads + threadIdx.x;
+    layer = block / blocks;
+    column = block % blocks * kThreads + threadIdx.x;
   }
 };
 
-// A thread an entry. Going forward a convolution's columns are (tap, filter).
+// A thread a column of kSlotsAtOnce slots. Going forward a convolution's columns are (tap, filter).
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     build_table(const __grid_constant__ Filters<T> filters, const Spelling batch, float* table) {
-  const auto [slot, column] = ColumnThread(filters.columns);
-  if (slot >= *batch.used || column >= filters.columns) return;
+  const auto [group, column] = ColumnThread(filters.columns, blockIdx.x);
+  const int first = group * kSlotsAtOnce, used = *batch.used;
+  if (first >= used || column >= filters.columns) return;
   const Conv<T>& conv = filters.with_column(column);
   const int tap = (column - conv.column) / conv.padded_count;
-  const int filter = (column - conv.column) % conv.padded_count, id = batch.id_of[slot];
-  float sum = 0;
-  if (filter < conv.count) {
-    const T* weight = conv.weight + filter * filters.dim * conv.width + tap;
+  const int filter = min((column - conv.column) % conv.padded_count, conv.count - 1);
+  const T* weights = conv.weight + filter * filters.dim * conv.width + tap;
+  int ids[kSlotsAtOnce];
+  float sums[kSlotsAtOnce] = {};
+#pragma unroll
+  for (int i = 0; i < kSlotsAtOnce; ++i) ids[i] = batch.id_of[min(first + i, used - 1)];
 #pragma unroll 4
-    for (int d = 0; d < filters.dim; ++d) {
-      sum += filters.embedded(id, d) * float(weight[d * conv.width]);
-    }
+  for (int d = 0; d < filters.dim; ++d) {
+    const float weight = weights[d * conv.width];
+#pragma unroll
+    for (int i = 0; i < kSlotsAtOnce; ++i) sums[i] += filters.embedded(ids[i], d) * weight;
   }
-  table[Index{slot} * filters.columns + column] = sum;
+#pragma unroll
+  for (int i = 0; i < kSlotsAtOnce; ++i) {
+    if (first + i < used) table[Index{first + i} * filters.columns + column] = sums[i];
+  }
 }
 
-// A warp takes one word and one tile of filters, so it never diverges and reads 512 adjacent bytes
-// a tap. Neighbouring blocks share a tile, whose common characters then stay in the L1 cache.
+// A warp takes one word and one tile of filters from `first`, so it never diverges and reads 512
+// adjacent bytes a tap.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    pool(const __grid_constant__ Filters<T> filters, const Spelling batch, const float* table,
-         T* output, std::uint16_t* winners) {
-  const unsigned word_blocks = ceil_div(batch.words, kWarps);
-  const int tile = blockIdx.x / word_blocks;
-  const Index word = Index{blockIdx.x % word_blocks} * kWarps + warp();
-  const Conv<T>& conv = filters.with_tile(tile);
-  const int first = (tile - conv.tile) * kTile + lane() * kPerThread;
-  if (word >= batch.words || first >= conv.count) return;
-
+CHARCNN_INLINE void pool_word(const Filters<T>& filters, const Conv<T>& conv, const Spelling& batch,
+                              Index word, int first, const float* table, T* output,
+                              std::uint16_t* winners) {
   const int width = conv.width, tap_stride = conv.padded_count;
   const Span span = batch.spans[word];
   const int* slots = batch.slots + word * batch.stride;
@@ -121,13 +121,20 @@ __global__ void __launch_bounds__(kThreads)
   for (int p = span.begin; p + width <= span.end; ++p) {
     float sum[kPerThread] = {};
     int lowest_slot = kZeroSlot;
-#pragma unroll 4
-    for (int tap = 0; tap < width; ++tap) {
-      const int slot = slots[p + tap];
-      const float4 entry = __ldg(reinterpret_cast<const float4*>(entries + tap * tap_stride +
-                                                                 Index{slot} * filters.columns));
-      sum[0] += entry.x, sum[1] += entry.y, sum[2] += entry.z, sum[3] += entry.w;
-      lowest_slot = min(lowest_slot, slot);
+    for (int base = 0; base < width; base += kTapsInFlight) {
+      float4 taps[kTapsInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kTapsInFlight; ++i) {
+        if (base + i >= width) continue;
+        const int slot = slots[p + base + i];
+        taps[i] = __ldg(reinterpret_cast<const float4*>(entries + (base + i) * tap_stride +
+                                                        Index{slot} * filters.columns));
+        lowest_slot = min(lowest_slot, slot);
+      }
+#pragma unroll
+      for (int i = 0; i < kTapsInFlight; ++i) {
+        sum[0] += taps[i].x, sum[1] += taps[i].y, sum[2] += taps[i].z, sum[3] += taps[i].w;
+      }
     }
     if (lowest_slot == kMasked) continue;
 #pragma unroll
@@ -145,6 +152,22 @@ __global__ void __launch_bounds__(kThreads)
     const float value = activate(filters.activation, best[i] + float(conv.bias[first + i]));
     output[at + i] = found ? value : 0.0f;
     winners[at + i] = found ? winner[i] : kNoWindow;
+  }
+}
+
+// A block's words share a tile, whose common characters then stay in the L1 cache. The last tiles
+// go first, as they are usually the widest.
+template <class T>
+__global__ void __launch_bounds__(kPoolWarps* kLanes, 2)
+    pool(const __grid_constant__ Filters<T> filters, const __grid_constant__ Spelling batch,
+         unsigned word_blocks, const float* table, T* output, std::uint16_t* winners) {
+  const int tile = filters.tiles - 1 - blockIdx.x / word_blocks, count = batch.computed_words();
+  const Conv<T>& conv = filters.with_tile(tile);
+  const int first = (tile - conv.tile) * kTile + lane() * kPerThread;
+  if (first >= conv.count) return;
+  const int stride = word_blocks * kPoolWarps;
+  for (int i = blockIdx.x % word_blocks * kPoolWarps + warp(); i < count; i += stride) {
+    pool_word(filters, conv, batch, batch.computed_word(i), first, table, output, winners);
   }
 }
 
@@ -166,37 +189,42 @@ struct Tap {
   }
 };
 
-template <class T>
+template <class T, class Grad>
 struct Scatter {
-  const T *output, *grad_output;
+  const T* output;
+  const Grad* grad_output;
   const std::uint16_t* winners;
-  Index chunk_words;
+  int chunks;
   float* tables;
   Index table_stride;  // between chunks; 0 if they share one table
 };
 
 // A thread owns one column for one chunk of words. It keeps the sums of the first slots in shared
 // memory that no other thread touches, and adds those of later slots straight to the table.
-template <class T>
+template <class T, class Grad>
 __global__ void __launch_bounds__(kThreads)
-    scatter(const __grid_constant__ Filters<T> filters, const Spelling batch, const Scatter<T> op) {
-  __shared__ float sums[kSharedSlots][kThreads];
-  const auto [chunk, column] = ColumnThread(filters.columns);
+    scatter(const __grid_constant__ Filters<T> filters, const Spelling batch,
+            const Scatter<T, Grad> op) {
+  __shared__ float sums[kFewSlots][kThreads];
+  const auto [chunk, column] = ColumnThread(filters.columns, blockIdx.x);
   const Tap<T> own(filters.with_column(column), column);
   if (!own.exists()) return;
-  const int shared_slots = min(*batch.used, kSharedSlots);
+  const int shared_slots = min(*batch.used, kFewSlots);
   for (int slot = 0; slot < shared_slots; ++slot) sums[slot][threadIdx.x] = 0;
 
   float* table = op.tables + chunk * op.table_stride + column;
   const int feature = own.conv.feature + own.filter, last_window = batch.stride - own.conv.width;
-  const Index begin = chunk * op.chunk_words, end = min(begin + op.chunk_words, batch.words);
-  for (Index first = begin; first < end; first += kWordsInFlight) {
+  const int count = batch.computed_words();
+  const int size = ceil_div(count, op.chunks * kWordsInFlight) * kWordsInFlight;
+  const int begin = chunk * size, end = min(begin + size, count);
+  for (int first = begin; first < end; first += kWordsInFlight) {
     // Indices are clamped, not branched on, so that all these loads can be in flight together.
     int slots[kWordsInFlight];
     float outputs[kWordsInFlight], grads[kWordsInFlight];
 #pragma unroll
     for (int i = 0; i < kWordsInFlight; ++i) {
-      const Index word = min(first + i, end - 1), at = word * filters.features + feature;
+      const Index word = batch.computed_word(min(first + i, end - 1));
+      const Index at = word * filters.features + feature;
       const int winner = op.winners[at];
       const int slot = batch.slots[word * batch.stride + min(winner, last_window) + own.tap];
       slots[i] = first + i < end && winner <= last_window ? slot : -1;
@@ -205,7 +233,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
     for (int i = 0; i < kWordsInFlight; ++i) {
       const float grad = activation_backward(filters.activation, outputs[i], grads[i]);
-      if (slots[i] >= kSharedSlots) {
+      if (slots[i] >= kFewSlots) {
         atomicAdd(table + Index{slots[i]} * filters.columns, grad);
       } else if (slots[i] >= 0) {
         sums[slots[i]][threadIdx.x] += grad;
@@ -230,10 +258,9 @@ __global__ void __launch_bounds__(kThreads)
 
 // A thread a weight. The bias is one more dimension, in which every character is 1.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    filter_gradients(const __grid_constant__ Filters<T> filters, const Spelling batch,
-                     const float* table) {
-  const auto [d, column] = ColumnThread(filters.columns);
+CHARCNN_INLINE void filter_gradients(const Filters<T>& filters, const Spelling& batch,
+                                     const float* table, unsigned block) {
+  const auto [d, column] = ColumnThread(filters.columns, block);
   const Tap<T> own(filters.with_column(column), column);
   const bool is_bias = d == filters.dim;
   T* grad = is_bias ? own.conv.grad_bias : own.conv.grad_weight;
@@ -243,47 +270,68 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll 8
   for (int slot = kZeroSlot; slot < used; ++slot) {
     const float input = is_bias ? 1.0f : filters.embedded(batch.id_of[slot], d);
-    sum += input * table[Index{slot} * filters.columns + column];
+    const float entry = table[Index{slot} * filters.columns + column];
+    sum += entry == 0 ? 0 : input * entry;  // the vector of an absent character may be NaN
   }
   grad[is_bias ? own.filter : own.weight_index(filters.dim, d)] = sum;
 }
 
 // A block for each dimension of each slot.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    embedding_gradient(const __grid_constant__ Filters<T> filters, const Spelling batch,
-                       const float* table, T* grad_embedding) {
-  __shared__ float warp_sums[kWarps];
+CHARCNN_INLINE void embedding_gradient(const Filters<T>& filters, const Spelling& batch,
+                                       const float* table, T* grad_embedding) {
+  constexpr int kInFlight = 8;
   const int slot = kFirstCharacter + blockIdx.x / filters.dim, d = blockIdx.x % filters.dim;
   if (slot >= *batch.used || batch.id_of[slot] == batch.padding_idx) return;
-  const float* row = table + Index{slot} * filters.columns;
   float sum = 0;
   for (int i = 0; i < filters.size; ++i) {
     const Conv<T>& conv = filters.convs[i];
-    const int end = conv.column + conv.count * conv.width;
-#pragma unroll 4
-    for (int column = conv.column + threadIdx.x; column < end; column += kThreads) {
-      sum += row[column] * float(conv.weight[Tap<T>(conv, column).weight_index(filters.dim, d)]);
+    const float* grads = table + Index{slot} * filters.columns + conv.column;
+    const unsigned width = conv.width, end = conv.count * width;
+    for (unsigned first = threadIdx.x; first < end; first += kInFlight * kThreads) {
+#pragma unroll
+      for (int j = 0; j < kInFlight; ++j) {
+        const unsigned column = min(first + j * kThreads, end - 1), filter = column / width;
+        const float weight = conv.weight[column + (filter * (filters.dim - 1) + d) * width];
+        const float product = grads[column] * weight;
+        sum += first + j * kThreads < end ? product : 0;
+      }
     }
   }
-  sum = warp_sum(sum);
-  if (lane() == 0) warp_sums[warp()] = sum;
-  __syncthreads();
-  if (threadIdx.x > 0) return;
-  for (int w = 1; w < kWarps; ++w) sum += warp_sums[w];
-  grad_embedding[Index{batch.id_of[slot]} * filters.dim + d] = sum;
+  sum = block_sum(sum);
+  if (threadIdx.x == 0) grad_embedding[Index{batch.id_of[slot]} * filters.dim + d] = sum;
+}
+
+// Neither fills the GPU, so they share a launch.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    find_gradients(const __grid_constant__ Filters<T> filters,
+                   const __grid_constant__ Spelling batch, const float* table, T* grad_embedding,
+                   unsigned embedding_blocks) {
+  if (blockIdx.x < embedding_blocks) {
+    embedding_gradient(filters, batch, table, grad_embedding);
+  } else {
+    filter_gradients(filters, batch, table, blockIdx.x - embedding_blocks);
+  }
 }
 
 template <class T>
 void forward(const Context& context, const CharConvForward& op) {
   Filters<T> filters(op.conv);
   for (int i = 0; i < filters.size; ++i) filters.convs[i].bias = op.biases[i].as<T>();
-  const Spelling batch = spell(context, op.conv);
+  const Spelling batch(op.conv);
+  spell(context, batch);
   float* table = scratch<float>(context, Index{batch.capacity} * filters.columns);
-  launch(context, build_table<T>, batch.capacity * ceil_div(filters.columns, kThreads), filters,
+  launch(context, build_table<T>,
+         ceil_div(batch.capacity, kSlotsAtOnce) * ceil_div(filters.columns, kThreads), filters,
          batch, table);
-  launch(context, pool<T>, filters.tiles * ceil_div(batch.words, kWarps), filters, batch, table,
-         op.conv.output.as<T>(), op.conv.winners.as<std::uint16_t>());
+  // Most words of running text are copies, and blocks that find nothing to do are not free.
+  const bool has_copies = batch.shares && !context.deterministic;
+  const Index word_blocks = ceil_div(batch.words, kPoolWarps * (has_copies ? 8 : 1));
+  T* output = op.conv.output.as<T>();
+  launch(context, pool<T>, Grid(filters.tiles * word_blocks, kPoolWarps * kLanes), filters, batch,
+         unsigned(word_blocks), table, output, op.conv.winners.as<std::uint16_t>());
+  if (has_copies) launch(context, copy_originals<T>, batch.words, batch, filters.features, output);
 }
 
 template <class T>
@@ -293,7 +341,7 @@ void backward(const Context& context, const CharConvBackward& op) {
     filters.convs[i].grad_weight = op.grad_weights[i].as<T>();
     filters.convs[i].grad_bias = op.grad_biases[i].as<T>();
   }
-  const Spelling batch = spell(context, op.conv);
+  const Spelling batch(op.conv);
   const Index column_blocks = ceil_div(filters.columns, kThreads);
   const Index table_size = Index{batch.capacity} * filters.columns;
 
@@ -303,19 +351,33 @@ void backward(const Context& context, const CharConvBackward& op) {
   chunks = std::max<Index>(chunks, 1);
   const int tables = context.deterministic ? chunks : 1;
   float* table = zero(context, scratch<float>(context, tables * table_size), tables * table_size);
-  launch(context, scatter<T>, chunks * column_blocks, filters, batch,
-         Scatter<T>{op.conv.output.as<T>(), op.grad_output.as<T>(),
-                    op.conv.winners.as<std::uint16_t>(), ceil_div(batch.words, chunks), table,
-                    tables > 1 ? table_size : 0});
+  const auto scatter_from = [&](auto* grads) {
+    using Grad = std::remove_pointer_t<decltype(grads)>;
+    launch(context, scatter<T, Grad>, chunks * column_blocks, filters, batch,
+           Scatter<T, Grad>{op.conv.output.as<T>(), grads, op.conv.winners.as<std::uint16_t>(),
+                            int(chunks), table, tables > 1 ? table_size : 0});
+  };
+  if (batch.shares) {
+    float* sums = scratch<float>(context, batch.words * filters.features);
+    for (const bool starts : {true, false}) {
+      launch(context, sum_copies<T>, batch.words, batch, filters.features, op.grad_output.as<T>(),
+             sums, starts);
+    }
+    scatter_from(sums);
+  } else {
+    scatter_from(op.grad_output.as<T>());
+  }
   if (tables > 1) {
     launch(context, merge_tables, ceil_div(table_size, kThreads), table, tables, table_size,
            batch.used, filters.columns);
   }
 
-  launch(context, filter_gradients<T>, (filters.dim + 1) * column_blocks, filters, batch, table);
-  if (!op.grad_embedding.present) return;
-  launch(context, embedding_gradient<T>, Index{batch.capacity - kFirstCharacter} * filters.dim,
-         filters, batch, table, zero(context, op.grad_embedding.as<T>(), op.grad_embedding.size()));
+  const Array& embedding = op.grad_embedding;
+  const Index embedding_blocks =
+      embedding.present ? Index{batch.capacity - kFirstCharacter} * filters.dim : 0;
+  if (embedding.present) zero(context, embedding.as<T>(), embedding.size());
+  launch(context, find_gradients<T>, embedding_blocks + (filters.dim + 1) * column_blocks, filters,
+         batch, table, embedding.as<T>(), unsigned(embedding_blocks));
 }
 
 }  // namespace

@@ -123,10 +123,10 @@ Groups group(const Context& context, const ClusterSoftmax& op, Index largest, In
                 largest,
                 rows,
                 compact};
-  groups.counts = zero(context, scratch<int>(context, clusters), clusters);
-  groups.cluster_of = scratch<int>(context, tokens);
-  groups.order = scratch<int>(context, tokens);
-  groups.place_of = scratch<int>(context, tokens);
+  groups.counts = zero(context, scratch<int>(context, clusters + 3 * tokens), clusters);
+  groups.cluster_of = groups.counts + clusters;
+  groups.order = groups.cluster_of + tokens;
+  groups.place_of = groups.order + tokens;
   groups.sums = scratch<Index>(context, kSums * (clusters + 1));
   launch(context, count_tokens, ceil_div(tokens, kThreads), groups);
   launch(context, sum_clusters, kSums, groups);

@@ -1,5 +1,5 @@
-// What the CUDA kernels have in common. Every grid is one-dimensional, every block has kThreads
-// threads, and every offset into a tensor is an Index.
+// What the CUDA kernels have in common. Every grid is one-dimensional, a block has kThreads threads
+// unless its launch says otherwise, and every offset into a tensor is an Index.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -56,6 +56,22 @@ CHARCNN_INLINE T warp_max(T value) {
   return warp_reduce(value, [](T a, T b) { return a < b ? b : a; });
 }
 
+// Every thread of the block gets the result.
+template <class Combine>
+CHARCNN_INLINE float block_reduce(float value, Combine combine) {
+  __shared__ float of_warps[kWarps];  // one for each type of `combine`: do not call this twice
+  value = warp_reduce(value, combine);
+  if (lane() == 0) of_warps[warp()] = value;
+  __syncthreads();
+  value = of_warps[0];
+  for (int w = 1; w < kWarps; ++w) value = combine(value, of_warps[w]);
+  return value;
+}
+
+CHARCNN_INLINE float block_sum(float value) {
+  return block_reduce(value, [](float a, float b) { return a + b; });
+}
+
 // A whole block calls write(i, amount(0) + ... + amount(i - 1)) for each i below `count`, in the
 // thread that evaluated amount(i). Every thread gets the total.
 template <class Amount, class Write>
@@ -89,15 +105,40 @@ inline cudaStream_t stream_of(const Context& context) {
   return reinterpret_cast<cudaStream_t>(context.stream);
 }
 
+struct Grid {
+  Index blocks;
+  int threads;
+  bool together;  // all the blocks must be on the chip at once
+
+  Grid(Index blocks, int threads = kThreads, bool together = false)
+      : blocks(blocks), threads(threads), together(together) {}
+};
+
+// How many blocks of a kernel can be launched together.
+template <class Kernel>
+Index resident_blocks(Kernel kernel, int threads) {
+  int device, can, multiprocessors, each;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&can, cudaDevAttrCooperativeLaunch, device));
+  check(cudaDeviceGetAttribute(&multiprocessors, cudaDevAttrMultiProcessorCount, device));
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&each, kernel, threads, 0));
+  return can ? multiprocessors * each : 0;
+}
+
 template <class... Parameters, class... Arguments>
-void launch(const Context& context, void (*kernel)(Parameters...), Index blocks,
+void launch(const Context& context, void (*kernel)(Parameters...), Grid grid,
             const Arguments&... arguments) {
-  if (blocks == 0) return;
-  require(blocks <= INT_MAX, "the input is too large for one CUDA grid");
+  if (grid.blocks == 0) return;
+  require(grid.blocks <= INT_MAX, "the input is too large for one CUDA grid");
+  cudaLaunchAttribute together{};
+  together.id = cudaLaunchAttributeCooperative;
+  together.val.cooperative = 1;
   cudaLaunchConfig_t config{};
-  config.gridDim = dim3(blocks);
-  config.blockDim = dim3(kThreads);
+  config.gridDim = dim3(grid.blocks);
+  config.blockDim = dim3(grid.threads);
   config.stream = stream_of(context);
+  config.attrs = &together;
+  config.numAttrs = grid.together;
   check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
@@ -113,13 +154,17 @@ T* zero(const Context& context, T* data, Index count) {
   return data;
 }
 
-// Calls body(T{}) with the array's element type.
+// These call body(T{}) with the array's element type.
+template <class Body>
+void with_half_type(const Array& array, Body body) {
+  if (array.dtype == DType::bfloat16) return body(__nv_bfloat16{});
+  require(array.dtype == DType::float16, "no CUDA kernel takes this dtype");
+  body(__half{});
+}
+
 template <class Body>
 void with_element_type(const Array& array, Body body) {
-  if (array.dtype == DType::float32) return body(float{});
-  if (array.dtype == DType::bfloat16) return body(__nv_bfloat16{});
-  require(array.dtype == DType::float16, "the CUDA kernels take float32, bfloat16 or float16");
-  body(__half{});
+  array.dtype == DType::float32 ? body(float{}) : with_half_type(array, body);
 }
 
 }  // namespace charcnn

@@ -5,6 +5,7 @@ import re
 import onnx
 import onnxruntime
 import pytest
+import shim
 import torch
 from subjects import SUBJECTS, first, results, words
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -13,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 from charcnn_ext import FusedCharCNN
+from charcnn_ext.nn import FullSoftmax, FusedLSTM
+from charcnn_ext.ops import sgd_step
 from charcnn_ext.ops.dispatch import REVISION
 
 SIZES = [(9, 12), (8, 3), (3, 4)]
@@ -38,7 +41,16 @@ class OurCalls(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
-def test_opcheck_on_every_op():
+def opcheck(calls):
+    for op, arguments in calls.items():
+        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd):
+            arguments = tree_map_only(
+                torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), arguments
+            )
+        torch.library.opcheck(op, arguments)
+
+
+def test_opcheck_on_every_op(monkeypatch):
     with OurCalls() as recorder:
         for subject in SUBJECTS.values():
             results(subject.build(), subject.inputs(5, 7))
@@ -46,15 +58,19 @@ def test_opcheck_on_every_op():
         results(softmax, inputs, lambda *xs: softmax.nll(*xs, dropout=0.5))
     gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
     recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])
-    registered = {name for name in torch._C._dispatch_get_all_op_names() if "charcnn::" in name}
-    assert {op.name() for op in recorder.calls} == registered
+    opcheck(recorder.calls)
 
-    for op, arguments in recorder.calls.items():
-        if op.has_kernel_for_dispatch_key(torch._C.DispatchKey.Autograd):
-            arguments = tree_map_only(
-                torch.Tensor, lambda x: x.requires_grad_(x.is_floating_point()), arguments
-            )
-        torch.library.opcheck(op, arguments)
+    shim.install(monkeypatch)
+    shim.act_as_gpu(monkeypatch)
+    lstm, softmax = FusedLSTM(3, 5), FullSoftmax(5, 9)
+    with OurCalls() as on_gpu:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = softmax.nll(lstm(torch.randn(2, 3, 3))[0], torch.randint(9, (2, 3)))
+        loss.backward()
+        sgd_step(softmax.parameters(), 0.5, 5.0)
+    opcheck(on_gpu.calls)
+    registered = {name for name in torch._C._dispatch_get_all_op_names() if "charcnn::" in name}
+    assert {op.name() for op in recorder.calls | on_gpu.calls} == registered
 
 
 @pytest.mark.parametrize("name", SUBJECTS)

@@ -9,6 +9,7 @@ import pytest
 import shim
 import test_char_conv as conv
 import test_cluster_softmax as softmax
+import test_cuda_mixed_precision as mixed
 import test_highway as highway
 import torch
 from contract import assert_matches_reference, results
@@ -21,6 +22,7 @@ from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
 # Each needs several blocks, and several rounds of each loop that holds a barrier.
 CASES = {
     "conv": lambda: conv.case(conv.words(150, 40, 300), 300, 3, [(1, 5), (3, 140)]),
+    "conv with copies": lambda: conv.case(conv.words(2100, 4, 6), 6, 3, [(1, 3), (5, 6)]),
     "highway": lambda: highway.case(9, 300),
     "softmax": lambda: softmax.case(300, 128, [2] * 130 + [140, 0, 9]),
 }
@@ -87,9 +89,10 @@ def test_each_gradient_alone_and_none(cuda_path, name):
     ],
 )
 def test_shim_catches_a_removed_barrier(cuda_path, path, line):
-    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match="race in shared"):
+    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match="race in"):
         results(*softmax.case(3, 40, [1] * 130), torch.float32)
         results(*conv.case(conv.words(2, 3, 4), 4, 1, [(1, 1)]), torch.float32)
+        results(*mixed.lstm_case(2, 8, 16), torch.float32)
 
 
 @on_shim
@@ -102,8 +105,8 @@ def test_shim_catches_an_access_out_of_bounds(cuda_path):
         shim.launch("highway_forward", (layer, torch.empty(2, 3).as_subclass(OneShort)))
 
 
-def bad_id(value, device):
-    return FusedCharCNN(9).to(device)(torch.tensor([[1, 2], [3, value]], device=device))
+def bad_id(alphabet, value, device):
+    return FusedCharCNN(alphabet).to(device)(torch.tensor([[1, 2], [3, value]], device=device))
 
 
 def bad_clusters(offsets, largest, target, device):
@@ -115,7 +118,7 @@ def bad_clusters(offsets, largest, target, device):
 @pytest.mark.parametrize(
     ("call", "arguments", "message"),
     [
-        *((bad_id, (value,), "character id out of range") for value in (9, -1, 2**32)),
+        *((bad_id, ids, "character id out of range") for ids in ((9, 9), (9, 2**32), (99, -1))),
         *((bad_clusters, ([0, 2, 5], 3, row), "target out of range") for row in (5, -2)),
         (bad_clusters, ([0, 2, 9], 7, 8), "the last to be the number of words"),
         (bad_clusters, ([0, 7, 5], 7, 0), "a rising sequence"),
@@ -152,14 +155,16 @@ def far_end(cuda_path):
         yield
 
 
-def test_conv_past_two_billion_elements(far_end):
+def test_conv_past_two_billion_elements(far_end, monkeypatch):
     words = 2**24 + 8
     huge(words, 128)  # like the output
     _, inputs = conv.case(None, 4, 2, [(2, 128)])
     embedding, weight, bias = (x.to(contract.DEVICE, torch.bfloat16) for x in inputs)
     ids = torch.zeros(1, 1, dtype=torch.int64, device=contract.DEVICE).repeat(words, 1)
     ids[-3:, 0] = torch.arange(1, 4)
-    output = char_conv(ids, embedding, [weight], [bias], ConvOptions())
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    with deterministic():  # which computes the last words, rather than copy them from the first
+        output = char_conv(ids, embedding, [weight], [bias], ConvOptions())
     wide = embedding.float(), [weight.float()], [bias.float()]
     expected = char_conv_reference(ids[-4:], *wide, ConvOptions())
     torch.testing.assert_close(output[-4:], expected.bfloat16())

@@ -17,12 +17,12 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from charcnn_ext.ops import char_conv, cluster_softmax, highway, native
+from charcnn_ext.nn import lstm, output_layer
+from charcnn_ext.ops import char_conv, cluster_softmax, dispatch, highway, native
 
 HERE = Path(__file__).parent.resolve()
 CSRC = HERE.parents[1] / "csrc"
 SOURCES = sorted([*CSRC.glob("cuda/*"), *CSRC.glob("*.*"), *HERE.glob("*.[ch]*")])
-OPS = {"char_conv": char_conv, "cluster_softmax": cluster_softmax, "highway": highway}
 
 
 def _compile(library):
@@ -93,15 +93,31 @@ class _Kernels:
                 return getattr(self.cpu, name)(context, arguments)
             return launch(name, arguments)
 
-        return call if name.rpartition("_")[0] in OPS else getattr(self.cpu, name)
+        return call if hasattr(_load()[0], name) else getattr(self.cpu, name)
 
 
 def install(monkeypatch):
     _load()
     monkeypatch.setattr(native, "cpu", partial(_Kernels, native.cpu()))
-    monkeypatch.setattr(char_conv, "sums_copies", lambda grad: False)
-    for op in OPS.values():
+    monkeypatch.setattr(char_conv, "meets_cpu_kernels", lambda x: x.dtype == torch.float64)
+    for op in (char_conv, cluster_softmax, highway):
         monkeypatch.setattr(op, "widen", lambda tensor: tensor)
+
+
+def act_as_gpu(monkeypatch):
+    """Only the ops with CUDA kernels use kernels, and nothing checks ids on the host."""
+
+    def uses_kernels(tensor, cuda=False):
+        return not dispatch._wants_reference() and (cuda or not tensor.is_floating_point())
+
+    def uses_half_precision(weight):
+        return not dispatch._wants_reference() and torch.is_autocast_enabled("cpu")
+
+    for module in (dispatch, lstm):
+        monkeypatch.setattr(module, "uses_kernels", uses_kernels)
+        monkeypatch.setattr(module, "uses_half_precision", uses_half_precision)
+    monkeypatch.setattr(native, "bf16_multiprocessors", lambda device: 132)
+    monkeypatch.setattr(output_layer, "check_range", lambda *_: None)
 
 
 @contextlib.contextmanager

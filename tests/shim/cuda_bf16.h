@@ -13,3 +13,5 @@ struct __nv_bfloat16 {
   }
   operator float() const { return __builtin_bit_cast(float, std::uint32_t{bits} << 16); }
 };
+
+inline std::uint16_t __bfloat16_as_ushort(__nv_bfloat16 value) { return value.bits; }

@@ -26,12 +26,26 @@ struct alignas(16) float4 {
   float x, y, z, w;
 };
 
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+
 enum cudaError_t { cudaSuccess, cudaErrorLaunchFailure };
 using cudaStream_t = struct Stream*;
 struct cudaFuncAttributes {};
+enum cudaDeviceAttr { cudaDevAttrCooperativeLaunch, cudaDevAttrMultiProcessorCount };
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int cooperative;
+  } val;
+};
+constexpr int cudaLaunchAttributeCooperative = 2;
 struct cudaLaunchConfig_t {
   dim3 gridDim, blockDim;
   cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
 };
 
 namespace shim {
@@ -56,6 +70,13 @@ T shuffle(unsigned mask, T value, int source, int line) {
   ((condition) ? void() : shim::fail("device-side assert triggered: " message))
 #define __syncthreads() shim::barrier(__FILE__, __LINE__)
 
+inline void __syncwarp(int line = __builtin_LINE()) { shim::ballot(~0u, true, line); }
+
+template <class T>
+T __shfl_sync(unsigned mask, T value, int source, int line = __builtin_LINE()) {
+  return shim::shuffle(mask, value, source, line);
+}
+
 template <class T>
 T __shfl_xor_sync(unsigned mask, T value, int distance, int line = __builtin_LINE()) {
   return shim::shuffle(mask, value, (threadIdx.x % 32) ^ distance, line);
@@ -79,12 +100,25 @@ T atomicAdd(T* address, T value) {
   return before;
 }
 
+inline int atomicCAS(int* address, int expected, int value) {
+  const int before = *address;
+  if (before == expected) *address = value;
+  return before;
+}
+
 template <class T>
 T __ldg(const T* address) {
   if (reinterpret_cast<std::uintptr_t>(address) % sizeof(T)) shim::fail("misaligned address");
   return *address;
 }
 
+// Nothing runs beside this thread, so what has not been written by now never will be.
+inline uint4 wait_for_other_threads(const unsigned* address, unsigned unwritten) {
+  if (std::count(address, address + 4, unwritten)) shim::fail("race in global memory");
+  return __ldg(reinterpret_cast<const uint4*>(address));
+}
+
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 
 // By value, so that the operands stay in registers.
@@ -100,6 +134,17 @@ T max(T a, T b) {
 
 const char* cudaGetErrorString(cudaError_t);
 cudaError_t cudaMemsetAsync(void* data, int byte, std::size_t bytes, cudaStream_t);
+
+// Blocks run one after another, like on a device that cannot launch them together.
+inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
+  return *value = 0, cudaSuccess;
+}
+
+template <class Kernel>
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessor(int* blocks, Kernel, int, std::size_t) {
+  return *blocks = 1, cudaSuccess;
+}
 
 template <class Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel*) {

@@ -5,18 +5,20 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import shim
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from charcnn_ext.models.config import Dropouts
 from charcnn_ext.models.lexicon import Lexicon
 from charcnn_ext.models.neural import LanguageModel
-from charcnn_ext.nn import lstm, output_layer
-from charcnn_ext.ops import dispatch, reference_backend
+from charcnn_ext.ops import reference_backend
 from charcnn_ext.text import Alphabet, Streams, TextOptions, Vocabulary
-from charcnn_ext.training import configure, graph
+from charcnn_ext.training import configure, feeding, graph
+from charcnn_ext.training.evaluation import Evaluation
 from charcnn_ext.training.optimizers import OPTIMIZERS
 from charcnn_ext.training.step import Step
+from charcnn_ext.training.world import join_world
 
 WORDS = ["</s>", "<unk>", *(f"w{number}" for number in range(38))]
 
@@ -27,15 +29,17 @@ def streams():
     return Streams(ids.clip(0), 40, 3, 5)  # with enough lines to shuffle
 
 
-@pytest.mark.parametrize("device_bytes", [1, 600, graph.DEVICE_BYTES])
+@pytest.mark.parametrize("device_bytes", [1, 600, feeding.DEVICE_BYTES])
 def test_fixed_tensors_hold_each_batch(device_bytes, monkeypatch):
-    monkeypatch.setattr(graph, "DEVICE_BYTES", device_bytes)
+    monkeypatch.setattr(feeding, "DEVICE_BYTES", device_bytes)
+    monkeypatch.setattr(feeding, "_TOKENS_AT_ONCE", 40)
+    monkeypatch.setattr(feeding, "_WORDS_MULTIPLE", 1)
     text = streams()
-    batches = graph.DeviceBatches(text, torch.device("cpu"))
-    words, index, targets = batches.words, batches.index, batches.targets
+    batches = feeding.DeviceBatches(text, torch.device("cpu"))
+    index, targets = batches.index, batches.targets
     for number in [4, 5, 6, 0, 1, 2, 3]:
         batches.select(number)
-        assert np.array_equal(words[index], text[number][0])
+        assert np.array_equal(batches.words[index], text[number][0])
         assert np.array_equal(targets, text[number][1])
         assert index.max() + 1 == len(np.unique(text[number][0]))
 
@@ -51,17 +55,6 @@ def traced(work):
             recorded.append(make_fx(work)())
 
     return call
-
-
-def act_as_gpu(monkeypatch):
-    """Only the ops with CUDA kernels use kernels, and nothing checks ids on the host."""
-
-    def uses_kernels(tensor, cuda=False):
-        return cuda or not tensor.is_floating_point()
-
-    monkeypatch.setattr(dispatch, "uses_kernels", uses_kernels)
-    monkeypatch.setattr(lstm, "uses_kernels", uses_kernels)
-    monkeypatch.setattr(output_layer, "check_range", lambda *_: None)
 
 
 def build(softmax):
@@ -84,7 +77,7 @@ def trained(step, lr):
     losses = []
     for number, batch in enumerate([3, 4, 5, 6, 0, 1]):
         if batch == 0:
-            step.shuffle((0, 2))
+            step.feeder.shuffle((0, 2))
             for part in step.state:
                 part.zero_()
         step(batch, lr / (number + 1))
@@ -98,17 +91,40 @@ def trained(step, lr):
 
 
 @pytest.mark.parametrize("softmax", ["full", "hierarchical"])
-def test_replayed_step_trains_like_the_plain_one(cuda_path, softmax, monkeypatch):
+@pytest.mark.parametrize("device_bytes", [1, feeding.DEVICE_BYTES])
+def test_replayed_step_trains_like_the_plain_one(cuda_path, softmax, device_bytes, monkeypatch):
+    monkeypatch.setattr(feeding, "DEVICE_BYTES", device_bytes)
+    monkeypatch.setattr(feeding, "_WORDS_MULTIPLE", 1)  # so that a later batch needs more room
     model, options = build(softmax)
     with reference_backend():
         expected = trained(new_step(model, options, "sgd"), 0.5)
     if cuda_path == "gpu":
         step = new_step(model, options, "sgd", "cuda")
     else:
-        act_as_gpu(monkeypatch)
+        shim.act_as_gpu(monkeypatch)
         step = new_step(model, options, "sgd")
-        step.keep_on_device(traced)
+        step.feeder.keep_on_device(traced)
     torch.testing.assert_close(trained(step, 0.5), expected)
+
+
+@pytest.mark.parametrize("softmax", ["full", "hierarchical"])
+def test_replayed_evaluation_follows_the_weights(gpu_device, softmax):
+    model, _ = build(softmax)
+
+    def evaluated(device, replayer=None):
+        placed = copy.deepcopy(model).to(device)
+        features = placed.encoder.features(WORDS).to(device)
+        evaluate = Evaluation(placed, features, streams(), join_world(device))
+        if replayer:
+            evaluate.feeder.keep_on_device(replayer)
+        first = evaluate()
+        placed.output.weight.detach().mul_(2)
+        return [(torch.tensor(ppl), start.cpu()) for ppl, start in (first, evaluate())]
+
+    with reference_backend():
+        expected = evaluated("cpu")
+    replayer = traced if gpu_device == "cpu" else None
+    torch.testing.assert_close(evaluated(gpu_device, replayer), expected)
 
 
 @pytest.mark.gpu
@@ -116,7 +132,7 @@ def test_replayed_step_trains_like_the_plain_one(cuda_path, softmax, monkeypatch
 def test_graph_in_mixed_precision(optimizer):
     model, options = build("hierarchical")
     replayed, eager = (new_step(model, options, optimizer, "cuda", bf16=True) for _ in range(2))
-    eager.keep_on_device(None)
+    eager.feeder.keep_on_device(None)
     losses = [trained(step, 0.01)[0] for step in (replayed, eager)]
     torch.testing.assert_close(*losses, rtol=1e-3, atol=0)
 

@@ -19,7 +19,7 @@ QUICK |= {"warmup_steps": 0}
 
 def script_validation(monkeypatch, perplexities):
     values = iter(perplexities)
-    monkeypatch.setattr(loop, "evaluate", lambda model, *_: (next(values), model.start))
+    monkeypatch.setattr(loop.Evaluation, "__call__", lambda self: (next(values), self.model.start))
 
 
 @pytest.mark.parametrize("softmax", ["full", "hierarchical"])
