@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_features
-from charcnn_ext.ops.cudnn_lstm import padded_lstm
+from charcnn_ext.ops.cudnn_lstm import packed_lstm, padded_lstm
 from charcnn_ext.ops.dispatch import uses_half_precision, uses_kernels
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.ops.linear import linear
@@ -94,9 +94,7 @@ class FusedLSTM(nn.LSTM):
             return resident_lstm(self.input_gates(x, layer), hidden, cell, weights[1])
         if uses_half_precision(weights[1]):
             return padded_lstm(x, hidden, cell, weights)
-        state = [hidden.unsqueeze(0), cell.unsqueeze(0)]
-        x, _, cells = torch.lstm(x, state, weights, True, 1, 0.0, self.training, False, False)
-        return x, cells[0]
+        return packed_lstm(x, hidden, cell, weights)
 
     def _weights(self, layer: int) -> list[Tensor]:
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

@@ -1,4 +1,4 @@
-"""cuDNN's LSTM under autocast, padded with zeros to sizes that reach its fast path."""
+"""One layer of torch's LSTM, given to it in the forms that cuDNN is fastest on."""
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,18 @@ from charcnn_ext.ops.padded import ALIGNMENT
 _LSTM_MULTIPLE = 128
 
 
+def packed_lstm(
+    x: Tensor, hidden: Tensor, cell: Tensor, weights: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """The output (steps, batch, units) and the last cell state. `weights` are nn.LSTM's four."""
+    # cuDNN wants all four in one buffer, in this order, and otherwise warns and copies them.
+    flat = torch.cat([w.flatten() for w in weights]).split([w.numel() for w in weights])
+    packed = [piece.view_as(weight) for piece, weight in zip(flat, weights, strict=True)]
+    state, training = [hidden[None], cell[None]], torch.is_grad_enabled()
+    x, _, cells = torch.lstm(x, state, packed, True, 1, 0.0, training, False, False)
+    return x, cells[0]
+
+
 def padded_lstm(
     x: Tensor,
     hidden: Tensor,
@@ -18,22 +30,18 @@ def padded_lstm(
     weights: list[Tensor],
     dtype: torch.dtype = torch.float16,
 ) -> tuple[Tensor, Tensor]:
-    """One layer: the output (steps, batch, units) and the last cell state, in the weights' dtype.
+    """`packed_lstm` in `dtype`, at sizes that reach cuDNN's fast path.
 
-    `weights` are nn.LSTM's four. An added unit has no input and so stays at zero.
+    The results have the weights' dtype. An added unit has no input and so stays at zero.
     """
     batch, units = hidden.shape
     gates = [weight.unflatten(0, (4, units)) for weight in weights]
     parts = [_pad(gate, dtype, *[_LSTM_MULTIPLE] * (gate.dim() - 1)) for gate in gates]
-    x, *state = (_pad(y, dtype, ALIGNMENT, _LSTM_MULTIPLE) for y in (x, hidden[None], cell[None]))
+    x, hidden, cell = (_pad(y, dtype, ALIGNMENT, _LSTM_MULTIPLE) for y in (x, hidden, cell))
     with torch.autocast(x.device.type, enabled=False):
-        # cuDNN wants all four in one buffer, in this order, and otherwise warns and copies them.
-        flat = torch.cat([part.flatten() for part in parts]).split([part.numel() for part in parts])
-        packed = [piece.view(-1, *part.shape[2:]) for piece, part in zip(flat, parts, strict=True)]
-        training = torch.is_grad_enabled()
-        x, _, cells = torch.lstm(x, state, packed, True, 1, 0.0, training, False, False)
+        x, cell = packed_lstm(x, hidden, cell, [part.flatten(0, 1) for part in parts])
     wide = weights[0].dtype
-    return x[:, :batch, :units].to(wide).contiguous(), cells[0, :batch, :units].to(wide)
+    return x[:, :batch, :units].to(wide).contiguous(), cell[:batch, :units].to(wide)
 
 
 def _pad(x: Tensor, dtype: torch.dtype, *multiples: int) -> Tensor:

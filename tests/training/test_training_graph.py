@@ -143,6 +143,7 @@ def test_graph_in_mixed_precision(optimizer):
     [{}, {"recipe": "tuned", "input_dropout": 0.1, "word_dropout": 0.05, "weight_dropout": 0.1}],
     ids=["paper", "tuned"],
 )
+@pytest.mark.filterwarnings("error:RNN module weights")
 def test_training_picks_the_gpu(runs, options):
     result = runs.train(device="auto", precision="auto", **options)
     assert result.device == "cuda"
