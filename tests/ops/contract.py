@@ -12,9 +12,9 @@ def strided(x):
     return torch.stack([x, x], -1)[..., 0]
 
 
-def results(function, inputs, dtype):
+def results(function, inputs, dtype, device=None):
     """The outputs, then each input's gradient under fixed random output gradients; on the CPU."""
-    leaves = [x.detach().to(DEVICE, dtype).requires_grad_() for x in inputs]
+    leaves = [x.detach().to(device or DEVICE, dtype).requires_grad_() for x in inputs]
     outputs = function(*leaves)
     outputs = outputs if isinstance(outputs, tuple) else (outputs,)
     generator = torch.Generator().manual_seed(1)
@@ -57,8 +57,8 @@ def assert_bf16_is_close(function, inputs):
 def assert_half_is_close(function, inputs, dtype):
     """Half-precision data with float32 sums: each result is within rounding of its norm."""
     inputs = [x.to(dtype) for x in inputs]
-    with reference_backend():
-        exact = results(function, inputs, torch.float64)
+    with reference_backend():  # on the CPU: racecheck corrupts torch's embedding gradient
+        exact = results(function, inputs, torch.float64, "cpu")
     ours = results(function, inputs, dtype)
     assert all(grad.dtype == dtype for grad in ours[-len(inputs) :])
     for value, truth in zip(ours, exact, strict=True):

@@ -66,6 +66,7 @@ def test_shim_varies_the_order_of_atomics(cuda_path):
 
 
 @pytest.mark.parametrize("name", CASES)
+@deterministic()  # or the order of the atomics would differ between the two sides
 def test_each_gradient_alone_and_none(cuda_path, name):
     small = {"conv": lambda: conv.case(conv.words(9, 5, 7), 7, 3, [(1, 5), (3, 4)])}
     small["softmax"] = lambda: softmax.case(20, 6, [5, 9])
