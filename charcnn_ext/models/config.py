@@ -98,7 +98,9 @@ class Dropouts:
     """Keep one dropout mask for all steps of a batch."""
     activation_penalty: float = 0.0
     """Add this times the mean square of the context network's output to each token's loss."""
+    tying: float = 0.0
+    """Weight of a penalty that ties each word's vector to its row of a full softmax."""
 
     def __post_init__(self) -> None:
         check_range(self, "dropout input_dropout word_dropout weight_dropout", 0, 1)
-        check_range(self, "activation_penalty", 0, 1e6)
+        check_range(self, "activation_penalty tying", 0, 1e6)

@@ -9,7 +9,8 @@ from charcnn_ext.models.config import Dropouts, ModelConfig
 from charcnn_ext.models.context import State, build_context
 from charcnn_ext.models.encoder import Encoder
 from charcnn_ext.models.lexicon import Lexicon
-from charcnn_ext.nn import FullSoftmax, HierarchicalSoftmax
+from charcnn_ext.models.tying import tying_penalty
+from charcnn_ext.nn import FullSoftmax, FusedLinear, HierarchicalSoftmax
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.text import UNK
 from charcnn_ext.text.spelling import PAD
@@ -46,6 +47,9 @@ class LanguageModel(nn.Module):
             )
         else:
             self.output = FullSoftmax(*sizes)
+        self.tie = None  # maps word vectors to the softmax's rows, in training only
+        if self.dropouts.tying and config.softmax != "hierarchical":
+            self.tie = FusedLinear(config.vector_size, config.hidden_size, bias=False)
         # A model trained on a running stream hardly ever sees a zero state, so a text begins from
         # this one: the mean state at the ends of the validation sentences.
         self.register_buffer("start", torch.zeros(state_shape))
@@ -80,6 +84,10 @@ class LanguageModel(nn.Module):
         if self.encoder.chars is not None:
             self.encoder.chars.embedding.weight[PAD + 1 :].uniform_(-1, 1)
 
+    def saved_weights(self) -> dict[str, Tensor]:
+        """The state dict without what only training uses."""
+        return {name: x for name, x in self.state_dict().items() if not name.startswith("tie.")}
+
     def input_features(self, words: Sequence[str]) -> Tensor:
         """The encoder's features of words in running text, where a rare one may be `<unk>`."""
         if not self.config.spell_rare:
@@ -96,8 +104,10 @@ class LanguageModel(nn.Module):
 
     def hidden(self, features: Tensor, index: Tensor, state: State) -> tuple[Tensor, State]:
         """The context's output (steps, batch, hidden) after each token `features[index]`."""
+        return self._read(self.encoder(features), index, state)
+
+    def _read(self, vectors: Tensor, index: Tensor, state: State) -> tuple[Tensor, State]:
         rates = self.dropouts
-        vectors = self.encoder(features)
         vectors = self._drop(vectors, rates.input_dropout)
         vectors = self._drop(vectors, rates.word_dropout, shared_dim=1)
         output, state = self.context(vectors, state, index)
@@ -108,17 +118,21 @@ class LanguageModel(nn.Module):
     ) -> tuple[Tensor, State]:
         """The training loss, summed over the steps and averaged over the batch, and the state.
 
-        The activation penalty is in the loss's gradient only, so its value stays a likelihood.
+        The penalties are in the loss's gradient only, so its value stays a likelihood.
         """
-        hidden, state = self.hidden(features, index, state)
+        vectors = self.encoder(features)
+        hidden, state = self._read(vectors, index, state)
         rate, shared_dim = self.dropouts.dropout, 0 if self.dropouts.variational else None
         scale = 1 / index.shape[1]
         loss = self.output.nll(hidden, targets, scale, dropout=rate, shared_dim=shared_dim)
+        penalties = []
         if self.training and self.dropouts.activation_penalty:
-            penalty = hidden.float().square().mean() * (
-                self.dropouts.activation_penalty * len(index)
-            )
-            loss = loss + (penalty - penalty.detach())
+            penalties.append((self.dropouts.activation_penalty, hidden.float().square().mean()))
+        if self.training and self.tie is not None:
+            distance = tying_penalty(self.tie(vectors), self.output.weight, index, targets)
+            penalties.append((self.dropouts.tying, distance))
+        for weight, penalty in penalties:
+            loss = loss + (penalty - penalty.detach()) * (weight * len(index))
         return loss, state
 
     def _drop(self, x: Tensor, rate: float, shared_dim: int | None = None) -> Tensor:

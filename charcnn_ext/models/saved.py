@@ -146,7 +146,7 @@ def save_weights(folder: Path, model: LanguageModel | NgramModel) -> None:
     if isinstance(model, NgramModel):
         arrays = model.arrays()
     else:
-        arrays = {name: x.cpu().contiguous().numpy() for name, x in model.state_dict().items()}
+        arrays = {name: x.cpu().contiguous().numpy() for name, x in model.saved_weights().items()}
     write_atomically(folder / WEIGHTS, safetensors.numpy.save(arrays))
 
 

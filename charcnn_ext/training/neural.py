@@ -172,7 +172,7 @@ def _build_model(config: TrainConfig, origin: Origin, world: World) -> LanguageM
     )
     model = LanguageModel(origin.network, origin.lexicon, config.dropouts, origin.clusters, sparse)
     if origin.weights:
-        model.load_state_dict(origin.weights)
+        model.load_state_dict(model.state_dict() | origin.weights)
     else:
         torch.manual_seed(config.optimization.seed)
         model.initialize(config.optimization.init_scale)

@@ -39,12 +39,8 @@ PRESETS: dict[str, Options] = {
     "rnn": _OLDER | {"context": "rnn", "lr": 0.002},
     "ngram": {},
 }
-_LARGE_DROPOUTS = {
-    "dropout": 0.4,
-    "input_dropout": 0.32,
-    "weight_dropout": 0.4,
-    "word_dropout": 0.08,
-}
+_TUNED_SMALL = {"lr": 0.005, "weight_decay": 0.2, "dropout": 0.3}
+_TUNED_LARGE = {"lr": 0.003, "weight_decay": 0.4, "dropout": 0.55}
 TUNED_EPOCHS = 25
 FINE_TUNING_LR_FACTOR = 0.25
 
@@ -86,16 +82,14 @@ def _preset_defaults(model: str, options: Options) -> Options:
 
 def _tuned(model: str, epochs: object) -> Options:
     """A shorter run has less time to overfit, so it gets less dropout."""
-    is_large = model.endswith("large")
+    sized = _TUNED_LARGE if model.endswith("large") else _TUNED_SMALL
     length = epochs / TUNED_EPOCHS if isinstance(epochs, int) and epochs > 0 else 1
-    strength = min(1, length) ** 0.5
-    rates = _LARGE_DROPOUTS if is_large else {"dropout": 0.3}
     return (
         _ADAMW
-        | {"epochs": TUNED_EPOCHS, "lr": 0.003 if is_large else 0.005, "average": 0.1}
-        | {"weight_decay": 0.2, "outer_decay_factor": 0.1, "activation_penalty": 5.0}
-        | {name: round(rate * strength, 2) for name, rate in rates.items()}
-        | {"shuffle": True, "spell_rare": True}
+        | sized
+        | {"dropout": round(sized["dropout"] * min(1, length) ** 0.5, 2)}
+        | {"epochs": TUNED_EPOCHS, "average": 0.1, "outer_decay_factor": 0.1}
+        | {"activation_penalty": 5.0, "tying": 0.3, "shuffle": True, "spell_rare": True}
     )
 
 
@@ -110,4 +104,5 @@ def _fine_tuning_defaults(options: Options) -> Options:
         return tuple(values[name] == fixed[name] for name in ("context", "encoder", "hidden_size"))
 
     defaults = TrainConfig().flat() | _preset_defaults(max(PRESETS, key=likeness), options)
-    return defaults | fixed | {"lr": defaults["lr"] * FINE_TUNING_LR_FACTOR}
+    # The tying penalty's map is not saved, and a new one would pull trained weights at random.
+    return defaults | fixed | {"lr": defaults["lr"] * FINE_TUNING_LR_FACTOR, "tying": 0.0}

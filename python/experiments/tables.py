@@ -40,7 +40,8 @@ def hierarchical(run: Run) -> Run:
 
 
 def on_a_quarter(name: str, options: dict[str, Any]) -> Run:
-    return Run(name, options | {"max_vocab": 3500}, train_words=220_000)
+    """These study the rest of the tuned recipe, without its tying penalty."""
+    return Run(name, options | {"max_vocab": 3500, "tying": 0.0}, train_words=220_000)
 
 
 def quarter(epochs: int, *without: str) -> Run:
@@ -63,6 +64,11 @@ def quarter_large(name: str, rates: tuple[float, ...], weight_decay: float, **mo
     return on_a_quarter(f"quarter-large-{name}", options | more)
 
 
+def tuned_large(name: str, rates: tuple[float, ...], **more: Any) -> Run:
+    options: dict[str, Any] = dict(zip(DROPOUTS, rates, strict=True))
+    return ptb("char-large", f"tuned-{name}", recipe="tuned", **options, **more)
+
+
 def grid_cell(model: str, millions: int, thousands: int) -> Run:
     # One batch size and softmax for all cells, so that only the two sizes differ.
     options = {"model": model, "min_count": 1, "max_vocab": 1000 * thousands}
@@ -78,7 +84,6 @@ TUNED_8 = TUNED | {"epochs": 8}
 MLP: dict[str, Any] = {"highway_layers": 0, "mlp_layers": 1, "head_start": False}  # as in the paper
 
 DROPOUTS = ("dropout", "input_dropout", "word_dropout", "weight_dropout")
-ONE_DROPOUT: dict[str, Any] = dict.fromkeys(DROPOUTS, 0.0) | {"dropout": 0.38}
 FOUR_RATES = (0.4, 0.32, 0.08, 0.4)
 QUARTER_LARGE = quarter_large("four-dropouts", FOUR_RATES, weight_decay=0.2)
 INGREDIENTS: dict[str, Any] = {  # and the values that turn them off
@@ -120,9 +125,10 @@ TABLES: dict[str, list[Run]] = {
         ptb("char-small", "tuned", recipe="tuned"),
         hierarchical(Run("cs-char-small-tuned-8", TUNED_8, corpus="cs")),
         hierarchical(Run("cs-char-small-tuned", TUNED, corpus="cs")),
-        ptb("char-large", "tuned-10", recipe="tuned", epochs=10, weight_decay=0.3, **ONE_DROPOUT),
-        ptb("char-large", "tuned-10-defaults", recipe="tuned", epochs=10),
         ptb("char-large", "tuned", recipe="tuned"),
+        ptb("char-small", "tuned-untied", recipe="tuned", tying=0.0),
+        tuned_large("four-dropouts", (0.5, 0.1, 0.05, 0.2), weight_decay=0.3),
+        tuned_large("untied", FOUR_RATES, weight_decay=0.2, tying=0.0),
     ],
     "ingredients": [quarter(12, *names) for names in [(), *zip(INGREDIENTS)]],
     "dropouts": [quarter(25, *names) for names in [(), *zip(DROPOUTS), DROPOUTS]],

@@ -61,7 +61,7 @@ def build(softmax):
     config = configure(filters=(4, 4), char_dim=4, hidden_size=6, softmax=softmax, num_clusters=5)
     vocabulary = Vocabulary(WORDS, np.ones(len(WORDS), dtype=np.int64))
     lexicon = Lexicon(TextOptions(), vocabulary, Alphabet.from_words(WORDS))
-    model = LanguageModel(config.network, lexicon, Dropouts(0.0, activation_penalty=1.0))
+    model = LanguageModel(config.network, lexicon, Dropouts(0.0, activation_penalty=1.0, tying=0.3))
     model.initialize(0.3)
     return model, config.optimization
 

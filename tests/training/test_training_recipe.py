@@ -67,7 +67,7 @@ def test_steps_equal_the_papers_recipe_written_out(runs):
 @pytest.mark.parametrize("softmax", ["full", "hierarchical"])
 def test_the_reference_backend_tracks_the_kernels(runs, softmax):
     for backend in ("fused", "reference"):
-        runs.train(backend, backend=backend, softmax=softmax, dropout=0.0, lr=0.1)
+        runs.train(backend, backend=backend, softmax=softmax, dropout=0.0, lr=0.1, tying=0.3)
     for fused, reference in zip(runs.metrics("fused"), runs.metrics("reference"), strict=True):
         for name in fused.keys() & {"train_ppl", "valid_ppl", "test_ppl"}:
             assert fused[name] == pytest.approx(reference[name], rel=1e-4)
@@ -90,8 +90,9 @@ def test_tuned_dropout_follows_the_length_of_the_run_unless_given():
     assert dropout(epochs=8, dropout=0.7) == 0.7
 
 
-def test_tuned_small_models_use_only_the_dropout_that_helps():
-    rates = configure(recipe="tuned").dropouts
+@pytest.mark.parametrize("model", ["char-small", "char-large"])
+def test_tuned_models_use_only_the_dropout_that_helps(model):
+    rates = configure(model=model, recipe="tuned").dropouts
     assert rates.dropout > 0
     assert rates.input_dropout == rates.word_dropout == rates.weight_dropout == 0
 
