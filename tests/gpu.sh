@@ -35,7 +35,7 @@ sanitize() {
 }
 
 # cuBLAS's half-precision products crash when racecheck is told to skip them, so the tests that have
-# some go unfiltered. Those of the LSTM module then stall.
+# some go unfiltered. It then stalls on the LSTM module.
 stage_sanitize() {
   local ours=(--kernel-name kns=charcnn) status=0
   local ops="many_blocks or deterministic or half_precision or each_gradient or gpu_step"

@@ -24,6 +24,7 @@ _ADAMW: Options = {
 }
 # The paper has no recipe for the two older models, and SGD at its rates does not suit them.
 _OLDER = _WORDS | _ADAMW | {"num_layers": 1, "epochs": 12, "dropout": 0.3, "input_dropout": 0.3}
+_OLDER |= {"tying": 0.0}  # it did not help the Elman network
 PRESETS: dict[str, Options] = {
     "char-small": {},
     "char-large": {

@@ -7,6 +7,7 @@ from charcnn_ext.models.saved import load_model
 from charcnn_ext.models.tying import tying_penalty
 from charcnn_ext.text import EOS_ID, IGNORE, UNK_ID
 from charcnn_ext.training import configure
+from charcnn_ext.training.recipes import PRESETS
 
 
 def test_the_penalty_counts_each_known_word_once():
@@ -48,9 +49,13 @@ def test_a_hierarchical_softmax_is_not_tied(runs):
     assert runs.outcome("0.0") == runs.outcome("1.0")
 
 
+def test_the_tuned_recipe_ties_the_lstm_presets():
+    tied = {name for name in PRESETS if configure(model=name, recipe="tuned").dropouts.tying}
+    assert PRESETS.keys() - tied - {"ngram"} == {"window", "rnn"}
+
+
 def test_fine_tuning_ties_only_if_asked(runs):
     base = runs.train("base", recipe="tuned", max_steps=1).folder
-    assert configure(recipe="tuned").dropouts.tying > 0
     assert configure(recipe="tuned", init_from=base).dropouts.tying == 0
     again = runs.train("again", init_from=base, tying=0.3, lr=1e-12, max_steps=1).folder
     torch.testing.assert_close(*(dict(load_model(f)[0].named_parameters()) for f in (base, again)))
