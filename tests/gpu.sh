@@ -39,6 +39,7 @@ sanitize() {
 stage_sanitize() {
   local ours=(--kernel-name kns=charcnn) status=0
   local ops="many_blocks or deterministic or half_precision or each_gradient or gpu_step"
+  ops+=" or random_shapes"
   sanitize "$ops or mixed_precision" --tool memcheck "${ours[@]}" || status=1
   sanitize "($ops) and not mixed_precision" --tool racecheck "${ours[@]}" || status=1
   sanitize "mixed_precision and not lstm_module" --tool racecheck || status=1

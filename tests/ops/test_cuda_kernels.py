@@ -66,17 +66,20 @@ def test_shim_varies_the_order_of_atomics(cuda_path):
 
 
 @pytest.mark.parametrize("name", CASES)
-@deterministic()  # or the order of the atomics would differ between the two sides
 def test_each_gradient_alone_and_none(cuda_path, name):
     small = {"conv": lambda: conv.case(conv.words(9, 5, 7), 7, 3, [(1, 5), (3, 4)])}
     small["softmax"] = lambda: softmax.case(20, 6, [5, 9])
     function, inputs = (CASES | small)[name]()
-    output, *grads = results(function, inputs, torch.float32)
-    placed = [x.to(contract.DEVICE) for x in inputs]
-    torch.testing.assert_close(function(*placed).cpu(), output)
-    for i, x in enumerate(inputs):
-        _, grad = results(lambda y, i=i: function(*placed[:i], y, *placed[i + 1 :]), [x], x.dtype)
-        torch.testing.assert_close(grad, grads[i])
+    # The copies' many atomics would add up in another order on each of the two sides.
+    with deterministic() if name == "conv with copies" else contextlib.nullcontext():
+        output, *grads = results(function, inputs, torch.float32)
+        placed = [x.to(contract.DEVICE) for x in inputs]
+        torch.testing.assert_close(function(*placed).cpu(), output)
+        for i, x in enumerate(inputs):
+            _, grad = results(
+                lambda y, i=i: function(*placed[:i], y, *placed[i + 1 :]), [x], x.dtype
+            )
+            torch.testing.assert_close(grad, grads[i])
 
 
 @on_shim
@@ -90,7 +93,10 @@ def test_each_gradient_alone_and_none(cuda_path, name):
     ],
 )
 def test_shim_catches_a_removed_barrier(cuda_path, path, line):
-    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match="race in"):
+    # The barrier between the LSTM's phases also guards its mail, so either fault may come first.
+    guards_mail = "finish_phase" in path.read_text().splitlines()[line - 1]
+    memory = "(shared|global)" if guards_mail else "shared"
+    with shim.without_barrier(path, line), pytest.raises(RuntimeError, match=f"race in {memory}"):
         results(*softmax.case(3, 40, [1] * 130), torch.float32)
         results(*conv.case(conv.words(2, 3, 4), 4, 1, [(1, 1)]), torch.float32)
         results(*mixed.lstm_case(2, 8, 16), torch.float32)
@@ -119,7 +125,8 @@ def bad_clusters(offsets, largest, target, device):
 @pytest.mark.parametrize(
     ("call", "arguments", "message"),
     [
-        *((bad_id, ids, "character id out of range") for ids in ((9, 9), (9, 2**32), (99, -1))),
+        *((bad_id, (9, value), "character id out of range") for value in (9, -1, 2**32)),
+        (bad_id, (99, -1), "character id out of range"),
         *((bad_clusters, ([0, 2, 5], 3, row), "target out of range") for row in (5, -2)),
         (bad_clusters, ([0, 2, 9], 7, 8), "the last to be the number of words"),
         (bad_clusters, ([0, 7, 5], 7, 0), "a rising sequence"),
