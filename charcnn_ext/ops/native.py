@@ -11,7 +11,7 @@ import torch  # before any kernels, so that they share its OpenMP runtime
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.extension import REBUILD, is_built, load
 
-INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # fastest first
+INSTRUCTION_SETS = ("amx", "avx512", "avx2", "baseline")  # fastest first
 CUDA_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 

@@ -12,7 +12,7 @@ namespace charcnn {
 namespace {
 
 constexpr int kColumns = kThreads;  // of a tile
-constexpr int kBlocksAtOnce = 6;  // on a multiprocessor, to keep enough loads in flight
+constexpr int kBlocksAtOnce = 6;    // on a multiprocessor, to keep enough loads in flight
 
 // What is summed over the clusters before each one.
 enum Sum { kTokens, kTokenTiles, kGradientRows, kGradientTiles, kSums };

@@ -34,6 +34,21 @@ def test_bf16(shape):
     assert_bf16_is_close(linear, inputs(*shape))
 
 
+@pytest.mark.parametrize("seed", range(40))
+def test_bf16_is_exact_on_small_integers(seed):
+    rng = random.Random(seed)
+    rows, depth, columns = rng.choices([0, 1, 2, 17, 31, 32, 33, 65, 100, 513, 801], k=3)
+    shapes = (rows, depth), (columns, depth), (columns,), (rows, columns)
+    *tensors, grad = (torch.randint(-9, 10, shape).float() for shape in shapes)
+    layout = rng.choice([torch.clone, lambda x: x.t().contiguous().t()])
+    tensors = [layout(x).requires_grad_() for x in tensors]
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = linear(*tensors)
+    outputs = ours, torch.nn.functional.linear(*tensors)
+    results = [(output, *torch.autograd.grad(output, tensors, grad)) for output in outputs]
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_precision_is_lowered_only_when_asked():
     x, weight, _ = inputs(40, 64, 40)
     torch.testing.assert_close(linear(x, weight), x @ weight.T)
