@@ -20,7 +20,6 @@ set(CMAKE_INTERPROCEDURAL_OPTIMIZATION OFF)
 find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 include(CheckCXXCompilerFlag)
-include(CheckCXXSourceCompiles)
 include_directories(csrc)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-unknown-pragmas;-Wno-psabi>")
 
@@ -58,26 +57,13 @@ endfunction()
 
 add_bindings(cpu_bindings)
 
-function(set_cpu_options target)
-  target_compile_options(${target} PRIVATE -ffp-contract=fast ${ARGN})
-  if(OpenMP_CXX_FOUND)
-    target_link_libraries(${target} PRIVATE OpenMP::OpenMP_CXX)
-  endif()
-endfunction()
-
-# A backend with a matrix product of its own, and the other objects of the backend `base`.
-function(add_product name base)
-  add_backend(${name} $<TARGET_OBJECTS:cpu_bindings> $<TARGET_OBJECTS:${base}_ops>
-    csrc/cpu/gemm.cpp)
-  set_cpu_options(${name} ${ARGN})
-endfunction()
-
 function(add_cpu_backend name)
-  add_library(${name}_ops OBJECT
+  add_backend(${name} $<TARGET_OBJECTS:cpu_bindings>
     csrc/cpu/char_conv.cpp
     csrc/cpu/cluster_softmax.cpp
     csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
+    csrc/cpu/gemm.cpp
     csrc/cpu/highway.cpp
     csrc/cpu/linear.cpp
     csrc/cpu/lstm.cpp
@@ -87,8 +73,10 @@ function(add_cpu_backend name)
     csrc/cpu/scoring.cpp
     csrc/cpu/sgd.cpp
     csrc/cpu/sparse.cpp)
-  set_cpu_options(${name}_ops ${ARGN})
-  add_product(${name} ${name} ${ARGN})
+  target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  if(OpenMP_CXX_FOUND)
+    target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
+  endif()
 endfunction()
 
 add_cpu_backend(baseline)
@@ -99,18 +87,8 @@ endif()
 if(TARGET avx2 AND CHARCNN_AVX512)
   # Only intrinsics emit the bf16 instructions, and those run behind a check of the processor.
   check_cxx_compiler_flag(-mavx512bf16 HAS_BF16)
-  set(avx512_flags -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
+  add_cpu_backend(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma
     $<$<BOOL:${HAS_BF16}>:-mavx512bf16>)
-  add_cpu_backend(avx512 ${avx512_flags})
-
-  # An old assembler lacks the tile instructions, even under a compiler that has the flags.
-  set(CMAKE_REQUIRED_FLAGS "-mamx-tile -mamx-bf16")
-  check_cxx_source_compiles("#include <immintrin.h>
-    int main() { _tile_dpbf16ps(0, 1, 2); }" HAS_AMX)
-  unset(CMAKE_REQUIRED_FLAGS)
-  if(HAS_BF16 AND HAS_AMX)
-    add_product(amx avx512 ${avx512_flags} -mamx-tile -mamx-bf16 -DCHARCNN_AMX)
-  endif()
 endif()
 
 # ARPA text conversion, which n-gram commands load without torch.

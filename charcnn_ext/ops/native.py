@@ -11,7 +11,7 @@ import torch  # before any kernels, so that they share its OpenMP runtime
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.extension import REBUILD, is_built, load
 
-INSTRUCTION_SETS = ("amx", "avx512", "avx2", "baseline")  # fastest first
+INSTRUCTION_SETS = ("avx512", "avx2", "baseline")  # fastest first
 CUDA_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -103,7 +103,7 @@ def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:
         return workspace[-1].data_ptr()
 
     with torch.cuda.device(device.index):
-        stream = torch._C._cuda_getCurrentRawStream(device.index)  # spares making a Stream
+        stream = torch.cuda.current_stream(device.index).cuda_stream
         context = 1, False, stream, torch.are_deterministic_algorithms_enabled(), allocate
         getattr(cuda(), kernel)(context, arguments)
 

@@ -2,42 +2,24 @@
 
 #include <array>
 
-#ifdef CHARCNN_AMX
-#include "cpu/amx.h"
-#endif
-
 namespace charcnn {
 namespace {
 
 // A tile of sums fills the registers, less one row of the right factor and one broadcast.
 constexpr int kTileRows = 6;
 constexpr int kTileVectors = kVectorRegisters == 32 ? 4 : 2;
+// The packed right factor is a run of panels, each (words, kPanel).
+template <class T>
+constexpr Index kPanel = kTileVectors * kLanes<T>;
 
+constexpr Index kBlockWords = 384;    // depth of one pass over the output
 constexpr Index kBlockColumns = 768;  // at most
 constexpr Index kRunsAhead = 8;       // how far packing fetches ahead
+constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
 constexpr Index kDotRows = 16;  // up to here, packing the right factor costs more than it saves
 
-// How the factors are cut up for the micro-kernel.
 template <class T>
-struct VectorBlocks {
-  // The packed right factor is a run of panels, each (words, kPanel).
-  static constexpr Index kPanel = kTileVectors * kLanes<T>;
-  static constexpr Index kWordsAtOnce = 1;   // a panel is filled with zeros to a multiple of this
-  static constexpr Index kBlockWords = 384;  // depth of one pass over the output
-  static constexpr Index kStripRows = 48;    // rows of the left factor that are packed at a time
-};
-
-#ifdef CHARCNN_AMX
-struct RoundedBlocks {
-  static constexpr Index kPanel = TileUnit::kSide, kWordsAtOnce = TileUnit::kWords;
-  static constexpr Index kBlockWords = 256, kStripRows = 2 * TileUnit::kSide;
-};
-#else
-using RoundedBlocks = VectorBlocks<float>;
-#endif
-
-template <class T>
-struct Exact : VectorBlocks<T> {
+struct Exact {
   static constexpr Index kPack = 1;
 
   static Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
@@ -46,7 +28,7 @@ struct Exact : VectorBlocks<T> {
 };
 
 #ifdef __AVX512BF16__
-struct Rounded : RoundedBlocks {
+struct Rounded {
   using V = Vec<float>;
   static constexpr Index kPack = 2;
 
@@ -67,11 +49,11 @@ using Rounded = Exact<float>;
 #endif
 
 template <class T, class Body>
-auto with_precision([[maybe_unused]] bool bf16, Body body) {
+void with_precision([[maybe_unused]] bool bf16, Body body) {
   if constexpr (std::is_same_v<T, float>) {
     if (bf16) return body(Rounded{});
   }
-  return body(Exact<T>{});
+  body(Exact<T>{});
 }
 
 // Copies a factor as words, a square of vectors at a time, to address(line, word). The stored
@@ -160,7 +142,7 @@ void micro_kernel(const Tile<T>& tile) {
   const T *left = tile.left, *panel = tile.panel;
   const char* next = tile.next;
   const Index left_stride = tile.left_stride;
-  for (Index word = tile.words; word > 0; --word, ++left, panel += Precision::kPanel, next += 64) {
+  for (Index word = tile.words; word > 0; --word, ++left, panel += kPanel<T>, next += 64) {
     __builtin_prefetch(next, 0, 2);
     Vec<T> right[Vectors];
 #pragma GCC unroll 4
@@ -193,47 +175,6 @@ template <class T, class Precision, std::size_t... I>
 constexpr auto micro_kernels(std::index_sequence<I...>) {
   return std::array{micro_kernel<T, Precision, I / kTileVectors + 1, I % kTileVectors + 1>...};
 }
-
-// The tiles of a strip pass over one panel after another, and share the fetching of the next, which
-// may lie beyond L2. `extents.depth` counts words.
-template <class T, class Precision>
-void multiply_strip(Precision, Output<T> output, Factor<T> strip, const T* panels,
-                    Index panel_words, Extents extents) {
-  constexpr Index kPanel = Precision::kPanel;
-  static constexpr auto kernels =
-      micro_kernels<T, Precision>(std::make_index_sequence<kTileRows * kTileVectors>{});
-  const auto [rows, columns, words] = extents;
-  const Index tiles = ceil_div(rows, kTileRows), short_rows = rows / tiles;
-  for (Index column = 0; column < columns; column += kPanel) {
-    const Index width = std::min(kPanel, columns - column), vectors = ceil_div(width, kLanes<T>);
-    const T* panel = panels + column * panel_words;
-    const char* next = reinterpret_cast<const char*>(panel + kPanel * panel_words);
-    for (Index tile = 0, row = 0; tile < tiles; ++tile) {
-      const Index height = short_rows + (tile < rows - short_rows * tiles);
-      kernels[(height - 1) * kTileVectors + vectors - 1](
-          {output.from(row, column), strip.data + row * strip.stride, strip.stride, panel, words,
-           width - (vectors - 1) * kLanes<T>,
-           next + tile % (kPanel * sizeof(T) / 64 + 1) * words * 64});
-      row += height;
-    }
-  }
-}
-
-#ifdef CHARCNN_AMX
-void multiply_strip(Rounded, Output<float> output, Factor<float> strip, const float* panels,
-                    Index panel_words, Extents extents) {
-  TileUnit unit;
-  const Index parts = ceil_div(extents.rows, unit.kSide);
-  for (Index part = 0; part < parts; ++part) {
-    const Range rows = split(extents.rows, part, parts);
-    for (Index column = 0; column < extents.columns; column += unit.kSide) {
-      unit.multiply(output.from(rows.begin, column), strip.from(rows.begin, 0),
-                    panels + column * panel_words, rows.size(),
-                    std::min(unit.kSide, extents.columns - column), extents.depth);
-    }
-  }
-}
-#endif
 
 // With few rows, reading the right factor is the whole cost, so it is read once, where it lies.
 template <class T, int Rows>
@@ -279,17 +220,15 @@ void multiply_few_rows(Output<T> output, Factor<T> left, Factor<T> right, Extent
 }
 
 // A thread keeps its two packing buffers (1.3 MB in all) from one call to the next.
-template <class T, class Precision>
+template <class T>
 T* left_buffer() {
-  thread_local const Scratch<T> buffer(Precision::kStripRows *
-                                       (Precision::kBlockWords + kLanes<T>));
+  thread_local const Scratch<T> buffer(kStripRows * (kBlockWords + kLanes<T>));
   return buffer.part();
 }
 
 template <class T>
 T* right_buffer() {
-  static_assert(RoundedBlocks::kBlockWords <= VectorBlocks<T>::kBlockWords);
-  thread_local const Scratch<T> buffer(VectorBlocks<T>::kBlockWords * kBlockColumns);
+  thread_local const Scratch<T> buffer(kBlockWords * kBlockColumns);
   return buffer.part();
 }
 
@@ -297,39 +236,6 @@ T* right_buffer() {
 Index piece_size(Index count, Index limit, Index unit) {
   return std::max(unit,
                   round_up(ceil_div(count, std::max<Index>(1, ceil_div(count, limit))), unit));
-}
-
-// The depth of each pass over the output.
-template <class Precision>
-Index pass_depth(Index depth) {
-  return piece_size(depth, Precision::kBlockWords * Precision::kPack,
-                    Precision::kWordsAtOnce * Precision::kPack);
-}
-
-template <class Precision>
-Index panel_words(Index depth) {
-  return round_up(ceil_div(depth, Precision::kPack), Precision::kWordsAtOnce);
-}
-
-// One pass. `packed_depth` is that of the whole panels.
-template <class T, class Precision>
-void multiply_block(Output<T> output, Factor<T> left, const T* panels, Index packed_depth,
-                    Extents extents) {
-  for (Index first_row = 0; first_row < extents.rows; first_row += Precision::kStripRows) {
-    const Index rows = std::min(Precision::kStripRows, extents.rows - first_row);
-    Factor<T> strip = left.from(first_row, 0);
-    if (Precision::kPack > 1 || !strip.depth_contiguous) {
-      T* buffer = left_buffer<T, Precision>();
-      constexpr Index stride = Precision::kBlockWords + kLanes<T>;
-      repack<T, Precision, true>(strip, rows, extents.depth, [=](Index line, Index word) {
-        return buffer + line * stride + word;
-      });
-      strip = along_depth(buffer, stride);
-    }
-    multiply_strip(Precision{}, output.from(first_row, 0), strip, panels,
-                   panel_words<Precision>(packed_depth),
-                   {rows, extents.columns, ceil_div(extents.depth, Precision::kPack)});
-  }
 }
 
 }  // namespace
@@ -350,25 +256,59 @@ Block share_grid(const Team& team, Index rows, Index columns, Index unit) {
 
 template <class T>
 Index Gemm<T>::packed_size(Index columns, Index depth) const {
-  return with_precision<T>(bf16_, [&](auto precision) {
-    return round_up(columns, precision.kPanel) * panel_words<decltype(precision)>(depth);
-  });
+  return round_up(columns, kPanel<T>) * words(depth);
 }
 
 template <class T>
 void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns,
                    Index depth) const {
+  const Index panel_words = words(depth);
+  with_precision<T>(bf16_, [&](auto precision) {
+    repack<T, decltype(precision), false>(right, columns, depth, [=](Index line, Index word) {
+      const std::size_t column = first_column + line;
+      return packed + (column / kPanel<T> * panel_words + word) * kPanel<T> + column % kPanel<T>;
+    });
+  });
+}
+
+// At most kBlockWords deep. The tiles of a strip pass over one panel after another, and share the
+// fetching of the next, which may lie beyond L2.
+template <class T>
+void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
+                             Extents extents) const {
+  const Index block_words = words(extents.depth);
   with_precision<T>(bf16_, [&](auto precision) {
     using Precision = decltype(precision);
-    constexpr Index kPanel = Precision::kPanel;
-    const Index words = panel_words<Precision>(depth);
-    const auto address = [=](Index line, Index word) {
-      const std::size_t column = first_column + line;
-      return packed + (column / kPanel * words + word) * kPanel + column % kPanel;
-    };
-    repack<T, Precision, false>(right, columns, depth, address);
-    for (Index word = ceil_div(depth, Precision::kPack); word < words; ++word) {
-      for (Index line = 0; line < columns; line += kLanes<T>) store(address(line, word), Vec<T>{});
+    static constexpr auto kernels =
+        micro_kernels<T, Precision>(std::make_index_sequence<kTileRows * kTileVectors>{});
+
+    for (Index first_row = 0; first_row < extents.rows; first_row += kStripRows) {
+      const Index rows = std::min(kStripRows, extents.rows - first_row);
+      Factor<T> strip = left.from(first_row, 0);
+      if (Precision::kPack > 1 || !strip.depth_contiguous) {
+        T* buffer = left_buffer<T>();
+        constexpr Index stride = kBlockWords + kLanes<T>;
+        repack<T, Precision, true>(strip, rows, extents.depth, [=](Index line, Index word) {
+          return buffer + line * stride + word;
+        });
+        strip = along_depth(buffer, stride);
+      }
+
+      const Index tiles = ceil_div(rows, kTileRows), short_rows = rows / tiles;
+      for (Index column = 0; column < extents.columns; column += kPanel<T>) {
+        const Index width = std::min(kPanel<T>, extents.columns - column);
+        const Index vectors = ceil_div(width, kLanes<T>);
+        const T* panel = panels + column * panel_words;
+        const char* next = reinterpret_cast<const char*>(panel + kPanel<T> * panel_words);
+        for (Index tile = 0, row = 0; tile < tiles; ++tile) {
+          const Index height = short_rows + (tile < rows - short_rows * tiles);
+          kernels[(height - 1) * kTileVectors + vectors - 1](
+              {output.from(first_row + row, column), strip.data + row * strip.stride, strip.stride,
+               panel, block_words, width - (vectors - 1) * kLanes<T>,
+               next + tile % (kPanel<T> * sizeof(T) / 64 + 1) * block_words * 64});
+          row += height;
+        }
+      }
     }
   });
 }
@@ -376,16 +316,13 @@ void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns
 template <class T>
 void Gemm<T>::multiply_packed(Output<T> output, Factor<T> left, const T* packed,
                               Extents extents) const {
-  with_precision<T>(bf16_, [&](auto precision) {
-    using Precision = decltype(precision);
-    const Index step = pass_depth<Precision>(extents.depth);
-    for (Index k = 0; k == 0 || k < extents.depth; k += step) {
-      multiply_block<T, Precision>(
-          output.accumulating(k > 0), left.from(0, k),
-          packed + k / Precision::kPack * Precision::kPanel, extents.depth,
-          {extents.rows, extents.columns, std::min(step, extents.depth - k)});
-    }
-  });
+  const Index pack = bf16_ ? 2 : 1;
+  const Index step = piece_size(extents.depth, kBlockWords * pack, pack);
+  for (Index k = 0; k == 0 || k < extents.depth; k += step) {
+    multiply_block(output.accumulating(k > 0), left.from(0, k), packed + k / pack * kPanel<T>,
+                   words(extents.depth),
+                   {extents.rows, extents.columns, std::min(step, extents.depth - k)});
+  }
 }
 
 template <class T>
@@ -394,21 +331,19 @@ void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extent
   if (extents.rows <= kDotRows && left.depth_contiguous && right.depth_contiguous) {
     return multiply_few_rows(output, left, right, extents);
   }
-  with_precision<T>(bf16_, [&](auto precision) {
-    using Precision = decltype(precision);
-    const Index step = pass_depth<Precision>(extents.depth);
-    const Index width = piece_size(extents.columns, kBlockColumns, Precision::kPanel);
-    T* packed = right_buffer<T>();
-    for (Index column = 0; column < extents.columns; column += width) {
-      const Index columns = std::min(width, extents.columns - column);
-      for (Index k = 0; k == 0 || k < extents.depth; k += step) {
-        const Index depth = std::min(step, extents.depth - k);
-        pack(packed, 0, right.from(column, k), columns, depth);
-        multiply_block<T, Precision>(output.from(0, column).accumulating(k > 0), left.from(0, k),
-                                     packed, depth, {extents.rows, columns, depth});
-      }
+  const Index per_word = bf16_ ? 2 : 1;
+  const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);
+  const Index width = piece_size(extents.columns, kBlockColumns, kPanel<T>);
+  T* packed = right_buffer<T>();
+  for (Index column = 0; column < extents.columns; column += width) {
+    const Index columns = std::min(width, extents.columns - column);
+    for (Index k = 0; k == 0 || k < extents.depth; k += step) {
+      const Index depth = std::min(step, extents.depth - k);
+      pack(packed, 0, right.from(column, k), columns, depth);
+      multiply_block(output.from(0, column).accumulating(k > 0), left.from(0, k), packed,
+                     words(depth), {extents.rows, columns, depth});
     }
-  });
+  }
 }
 
 template class Gemm<float>;

@@ -78,6 +78,10 @@ class Gemm {
   void multiply_packed(Output<T> output, Factor<T> left, const T* packed, Extents extents) const;
 
  private:
+  Index words(Index depth) const { return bf16_ ? ceil_div(depth, 2) : depth; }
+  void multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
+                      Extents extents) const;
+
   bool bf16_;
 };
 

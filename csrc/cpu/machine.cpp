@@ -8,34 +8,12 @@
 #ifdef __linux__
 #include <malloc.h>
 #include <sys/mman.h>
-#include <sys/syscall.h>
-#endif
-#ifdef __x86_64__
-#include <cpuid.h>
 #endif
 
 namespace charcnn {
-namespace {
-
-// Linux lets a process use the tile registers only once it has asked.
-[[maybe_unused]] bool obtain_tiles() {
-#if defined(__x86_64__) && defined(__linux__)
-  constexpr int kAmxBf16Bit = 22, kRequestPermission = 0x1023, kTileData = 18;
-  unsigned a, b, c, d;
-  return __get_cpuid_count(7, 0, &a, &b, &c, &d) && (d >> kAmxBf16Bit & 1) &&
-         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
-#else
-  return false;
-#endif
-}
-
-}  // namespace
 
 bool runs_here(const std::string& instruction_set) {
 #ifdef __x86_64__
-  if (instruction_set == "amx") {
-    return runs_here("avx512") && __builtin_cpu_supports("avx512bf16") && obtain_tiles();
-  }
   if (instruction_set == "avx512") {
     return __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
            __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
