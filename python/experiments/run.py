@@ -8,10 +8,13 @@ Finished runs are skipped and an interrupted one is resumed. Each writes one JSO
 import argparse
 import dataclasses
 import json
+import math
 import platform
 import re
 import subprocess
+import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -107,17 +110,24 @@ def find_data(run: Run, args: argparse.Namespace) -> str:
         return source
     target = args.runs / f"{run.corpus}-first-{run.train_words}"
     target.mkdir(parents=True, exist_ok=True)
-    for split in ("train", "valid", "test"):
-        words = 0
-        with (target / f"{split}.txt").open("w", encoding="utf-8") as file:
-            for line in (
-                ptb_lines(split) if source == "ptb" else read_lines(split_file(source, split))
-            ):
-                words += len(line.split())
-                if split == "train" and words > run.train_words:
-                    break
-                print(line.rstrip(), file=file)
+    # Another process may be reading the same cut, so each file is replaced whole.
+    with tempfile.TemporaryDirectory(dir=args.runs) as scratch:
+        for split in ("train", "valid", "test"):
+            lines = ptb_lines(split) if source == "ptb" else read_lines(split_file(source, split))
+            path = Path(scratch, f"{split}.txt")
+            write_first(lines, run.train_words if split == "train" else math.inf, path)
+            path.replace(target / path.name)
     return str(target)
+
+
+def write_first(lines: Iterable[str], words: float, path: Path) -> None:
+    """Write as many whole lines as hold at most `words` words."""
+    with path.open("w", encoding="utf-8") as file:
+        for line in lines:
+            words -= len(line.split())
+            if words < 0:
+                break
+            print(line.rstrip(), file=file)
 
 
 def split_file(folder: str, split: str) -> Path:

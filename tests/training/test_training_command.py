@@ -1,3 +1,4 @@
+import argparse
 import json
 import math
 import subprocess
@@ -8,6 +9,7 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from charcnn_ext.cli.train import main
+from charcnn_ext.text import read_lines
 from charcnn_ext.training import design
 from charcnn_ext.training.run import stored_options
 
@@ -142,6 +144,27 @@ def test_experiments(runs, monkeypatch, capsys):
     )
     assert rnn.keys() >= {"seed", "commit", "precision", "hardware", "seconds"}
     assert mixed["valid_ppl"] <= 1.001 * min(rnn["valid_ppl"], ngram["valid_ppl"])
+
+
+def test_a_corpus_cut_stays_whole_while_another_process_makes_it_again(runs, monkeypatch):
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "python/experiments")
+    import run as experiments
+
+    run = experiments.Run("cut", corpus=runs.data.name, train_words=22)
+    args = argparse.Namespace(smoke=None, corpora=runs.root, runs=runs.root / "runs")
+    cut = Path(experiments.find_data(run, args))
+    whole = {path.name: path.read_bytes() for path in runs.data.iterdir()}
+    whole["train.txt"] = b"".join(whole["train.txt"].splitlines(keepends=True)[:5])
+    seen = []
+
+    def look_and_read(path):
+        seen.append({path.name: path.read_bytes() for path in cut.iterdir()})
+        return read_lines(path)
+
+    monkeypatch.setattr(experiments, "read_lines", look_and_read)
+    experiments.find_data(run, args)
+    assert seen == [whole] * 3
+    assert list(args.runs.iterdir()) == [cut]
 
 
 def test_the_neighbour_table(runs, monkeypatch, capsys):
