@@ -1,7 +1,9 @@
 """A frozen neural model behind the shared interface."""
 
+import math
 from collections.abc import Callable, Iterable
 from functools import wraps
+from itertools import batched
 from typing import Any, cast
 
 import numpy as np
@@ -23,7 +25,8 @@ TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its we
 MIN_STEPS = 3  # fewer would not repay packing the recurrent weights
 MANY_SHARED = 0.9  # rows of the batch for each sentence
 MAX_LANES, MIN_LANE_TOKENS = 32, 8192
-LEAD_IN_TOKENS = 2048  # after which trained LSTMs' states agree to about 1e-5, whatever came before
+LEAD_IN_TOKENS = 2048  # after which most LSTMs' states agree to about 1e-5, whatever came before
+MAX_STRETCHES = 64  # of a lane, each with a state kept from its start
 WORDS_AT_ONCE = 2048
 WARM_UP_VALUES = 12_000_000  # all of char-small's 10,000 words, in about 0.1 s
 
@@ -42,6 +45,13 @@ def _tiles(tokens: np.ndarray) -> list[slice]:
     """Cuts (steps, batch) into runs of steps, each for one call to the network."""
     steps = TILE_TOKENS // max(1, tokens.shape[1])
     return [slice(top, top + steps) for top in range(0, len(tokens) if tokens.size else 0, steps)]
+
+
+def _stretches(tokens: np.ndarray) -> list[slice]:
+    """Cuts (steps, batch) into at most MAX_STRETCHES runs of whole tiles."""
+    tiles = _tiles(tokens)
+    runs = batched(tiles, max(1, math.ceil(len(tiles) / MAX_STRETCHES)))
+    return [slice(run[0].start, run[-1].stop) for run in runs]
 
 
 def _lane(state: State, lane: int) -> State:
@@ -133,7 +143,8 @@ class NeuralModel(Model):
         """A long text is cut into lanes that are read side by side, which is faster.
 
         The network forgets, so reading the tokens before a lane gives the state at its start.
-        Wherever the previous lane ends in another state, the lane is read again from that one.
+        Wherever the previous lane ends in another state, the lane is read again from that one,
+        until its state meets one that the first reading marked.
         """
         self._cache(types)
         lanes = min(MAX_LANES, max(1, len(ids) // MIN_LANE_TOKENS))
@@ -143,26 +154,29 @@ class NeuralModel(Model):
         log_probs = np.empty(len(targets))
         inputs, targets, results = (x.reshape(lanes, -1).T for x in (inputs, targets, log_probs))
 
-        def read(columns: slice, state: State, bar: tqdm) -> State:
-            for rows in _tiles(inputs[:, columns]):
-                tile = rows, columns
-                hidden, state = self._advance_ids(types, inputs[tile], state)
-                wanted = torch.from_numpy(targets[tile]).to(self.device)
-                results[tile] = self.network.output.target_log_prob(hidden, wanted).cpu().numpy()
-                bar.update(results[tile].size)
+        def read(stretch: slice, columns: slice, state: State, bar: tqdm) -> State:
+            words, wanted, found = (x[stretch, columns] for x in (inputs, targets, results))
+            for rows in _tiles(words):
+                hidden, state = self._advance_ids(types, words[rows], state)
+                tile = torch.from_numpy(wanted[rows]).to(self.device)
+                found[rows] = self.network.output.target_log_prob(hidden, tile).cpu().numpy()
+                bar.update(tile.numel())
             return state
 
         style: dict[str, Any] = {"unit": " tokens", "unit_scale": True, "leave": False}
         with tqdm(total=inputs.size, delay=2, disable=not progress or None, **style) as bar:
-            starts = self._guess_starts(types, inputs[-LEAD_IN_TOKENS:, :-1])
-            ends = read(np.s_[:], starts, bar)
-            state = _lane(ends, 0)
+            stretches = _stretches(inputs)
+            marks = [self._guess_starts(types, inputs[-LEAD_IN_TOKENS:, :-1])]
+            for stretch in stretches:
+                marks.append(read(stretch, np.s_[:], marks[-1], bar))
+            state = _lane(marks[-1], 0)
             for lane in range(1, lanes):
-                if all(map(_is_close, state, _lane(starts, lane))):
-                    state = _lane(ends, lane)
-                else:
-                    bar.total += len(inputs)
-                    state = read(np.s_[lane : lane + 1], state, bar)
+                for stretch, mark in zip(stretches, marks[:-1], strict=True):
+                    if all(map(_is_close, state, _lane(mark, lane))):
+                        state = _lane(marks[-1], lane)
+                        break
+                    bar.total += len(inputs[stretch])
+                    state = read(stretch, np.s_[lane : lane + 1], state, bar)
         return log_probs[: len(ids)]
 
     def _guess_starts(self, types: list[str], lead_ins: np.ndarray) -> State:

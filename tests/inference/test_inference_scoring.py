@@ -69,6 +69,27 @@ def test_a_long_text_in_lanes_is_still_one_stream(run, kind, lead_in, monkeypatc
     assert widths == {4} or (kind, lead_in) != ("window", 100)
 
 
+@pytest.mark.parametrize(
+    ("forget_bias", "fewest", "most"), [(-2, 1, 100), (2.5, 101, 600), (30, 1200, 1200)]
+)
+def test_a_lane_is_read_again_only_until_it_agrees(run, forget_bias, fewest, most, monkeypatch):
+    """One cell forgets at once, slowly or never. The three later lanes hold 1,200 tokens."""
+    for name, value in {"MIN_LANE": 400, "LEAD_IN": 1, "TILE": 16}.items():
+        monkeypatch.setattr(neural, f"{name}_TOKENS", value)
+    lm, types = load(run("word", noise=0), warm_up=False), ["</s>", "the", "cat", "sat"]
+    lstm, size = lm.network.context, lm.network.config.hidden_size
+    lstm.bias_ih_l1.data[size] = forget_bias
+    lstm.bias_ih_l1.data[2 * size] = 0.3
+    lm.network.output.weight.data[:, 0] = torch.linspace(-3, 3, len(lm.vocabulary))
+    ids = np.random.default_rng(0).integers(len(types), size=1600)
+    expected = plain_log_probs(lm, [types[i] for i in ids])
+    output = lm.network.output
+    with mock.patch.object(output, "target_log_prob", wraps=output.target_log_prob) as predict:
+        np.testing.assert_allclose(lm.stream_log_probs(types, ids), expected, atol=2e-4)
+    again = sum(call.args[1].numel() for call in predict.call_args_list) - len(ids)
+    assert fewest <= again <= most
+
+
 def test_sentences_share_the_work_of_their_common_beginning(run, monkeypatch):
     monkeypatch.setattr(neural, "TILE_TOKENS", 16)
     lm, endings = load(run("word")), list(itertools.product(["the", "cat", "sat"], repeat=2))
