@@ -190,5 +190,5 @@ def load_model(folder: str | Path) -> tuple[LanguageModel | NgramModel, Lexicon]
         weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
         with torch.random.fork_rng(devices=[]):
             model = LanguageModel(config, lexicon, clusters=weights.get("output.clusters"))
-        model.load_state_dict(weights)
+        model.float().load_state_dict(weights)  # whatever torch's default dtype
     return model.eval(), lexicon

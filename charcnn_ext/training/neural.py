@@ -53,6 +53,8 @@ def train_neural(config: TrainConfig) -> Result | None:
             require("tensorboard", "tensorboard")
         if config.run.backend == "reference":
             stack.enter_context(reference_backend())
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
         retain_freed_memory()
         report = stack.enter_context(contextlib.closing(Reporter(world.rank == 0)))
         folder = world.on_first(lambda: stack.enter_context(claim_folder(config)))

@@ -219,3 +219,15 @@ def test_fine_tuning(runs):
     assert before.lexicon.vocabulary.words == after.lexicon.vocabulary.words
     with pytest.raises(CharCNNError, match="--hidden-size was 12, now 13"):
         runs.train("wider", hidden_size=13, **shared)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_the_callers_default_dtype_is_neither_used_nor_changed(runs, dtype):
+    runs.train("plain", softmax="hierarchical")
+    torch.set_default_dtype(dtype)
+    try:
+        runs.train("other", softmax="hierarchical")
+        assert torch.get_default_dtype() == dtype
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert runs.outcome("other") == runs.outcome("plain")
