@@ -28,9 +28,12 @@ def load(path: str | Path, device: str = "cpu", *, warm_up: bool = True) -> Mode
     if isinstance(model, NgramModel):
         return CountModel(model, lexicon.vocabulary, lexicon.text)
 
+    from charcnn_ext.inference.clustered import ClusteredModel
     from charcnn_ext.inference.neural import NeuralModel, check_device
 
-    neural = NeuralModel(model.to(check_device(device)).requires_grad_(False))
+    model = model.to(check_device(device)).requires_grad_(False)
+    clustered = model.config.softmax == "hierarchical" and model.start.is_cpu
+    neural = ClusteredModel(model) if clustered else NeuralModel(model)
     if warm_up:
         neural.warm_up()
     return neural

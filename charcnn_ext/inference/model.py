@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -69,6 +69,7 @@ class Model(ABC):
 
     def __init__(self, vocabulary: Vocabulary, text: TextOptions) -> None:
         self.vocabulary, self.text = vocabulary, text
+        self.known = np.arange(len(vocabulary)) != UNK_ID  # the words that may be proposed
 
     @abstractmethod
     def stream_log_probs(
@@ -89,6 +90,18 @@ class Model(ABC):
     @abstractmethod
     def next_log_probs(self, memory: Any) -> np.ndarray:
         """The next word's distribution, as a new array."""
+
+    def best_next(self, memory: Any, k: int, allowed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The ids and log-probabilities of the k most probable next words that the mask allows."""
+        log_probs = np.where(allowed, self.next_log_probs(memory), -np.inf)
+        ids = best(log_probs, k)
+        return ids, log_probs[ids]
+
+    def draw_next(self, memory: Any, sampler: Sampler, rng: np.random.Generator) -> int:
+        """The id of a sampled next word, which is never `<unk>`."""
+        log_probs = self.next_log_probs(memory)
+        log_probs[UNK_ID] = -np.inf
+        return sampler.draw(log_probs, rng)
 
     def evaluate(
         self, path: str | Path, *, encoding: str = "utf-8", progress: bool = False
@@ -143,9 +156,7 @@ class Model(ABC):
         memory = self.read(words)
         for _ in range(sentences):
             for count in range(max_words + 1):
-                log_probs = self.next_log_probs(memory)
-                log_probs[UNK_ID] = -np.inf
-                word = sampler.draw(log_probs, rng) if count < max_words else EOS_ID
+                word = self.draw_next(memory, sampler, rng) if count < max_words else EOS_ID
                 words.append(self.vocabulary.words[word])
                 memory = self.read(words[-1:], memory)
                 if word == EOS_ID:
@@ -257,12 +268,13 @@ class State:
     def suggest(self, k: int = 5, *, prefix: str = "") -> list[tuple[str, float]]:
         """As `Model.suggest`. `</s>` proposes ending the sentence; `<unk>` is never proposed."""
         model, words = self.model, self.model.vocabulary.words
-        log_probs = model.next_log_probs(self.memory)
-        log_probs[UNK_ID] = -np.inf
+        allowed = model.known
         if prefix := normalise(prefix, model.text):
-            log_probs[[not word.startswith(prefix) for word in words]] = -np.inf
-            log_probs[EOS_ID] = -np.inf
-        return [(words[i], math.exp(log_probs[i])) for i in best(log_probs, k).tolist()]
+            allowed = allowed & np.fromiter(map(str.startswith, words, repeat(prefix)), bool)
+            allowed[EOS_ID] = False
+        ids, log_probs = model.best_next(self.memory, k, allowed)
+        pairs = zip(ids.tolist(), log_probs.tolist(), strict=True)
+        return [(words[i], math.exp(value)) for i, value in pairs]
 
 
 def normalise(word: str, text: TextOptions) -> str:

@@ -19,6 +19,7 @@ from charcnn_ext.models.context import State
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.nn import FullSoftmax, FusedLSTM
 from charcnn_ext.ops import unique_rows
+from charcnn_ext.ops.linear import linear
 from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 
 TILE_TOKENS = 1024  # in one call to the network: enough to repay packing its weights
@@ -258,7 +259,7 @@ class NeuralModel(Model):
     def _vectors(self, words: list[str], before_highway: bool) -> Tensor:
         encoder = self.network.encoder
         encode = encoder.pool if before_highway else encoder
-        vectors = torch.empty(len(words), self.network.config.vector_size, device=self.device)
+        vectors = self.network.start.new_empty(len(words), self.network.config.vector_size)
         for start in range(0, len(words), WORDS_AT_ONCE):
             tile = slice(start, start + WORDS_AT_ONCE)
             vectors[tile] = encode(encoder.features(words[tile]).to(self.device))
@@ -278,7 +279,7 @@ class NeuralModel(Model):
         unit, words = torch.nn.functional.normalize, self.vocabulary.words
         if before_highway not in self._unit_vectors:
             self._unit_vectors[before_highway] = unit(self._vectors(words, before_highway))
-        query = unit(self.embed(word, before_highway=before_highway))[0]
-        cosines = (self._unit_vectors[before_highway] @ query).cpu().numpy()
+        query = unit(self.embed(word, before_highway=before_highway))
+        cosines = linear(query, self._unit_vectors[before_highway])[0].cpu().numpy()
         cosines[[EOS_ID, UNK_ID, *self.vocabulary.ids([normalise(word, self.text)])]] = -np.inf
         return [(words[i], float(cosines[i])) for i in best(cosines, k).tolist()]

@@ -90,6 +90,23 @@ def test_a_lane_is_read_again_only_until_it_agrees(run, forget_bias, fewest, mos
     assert fewest <= again <= most
 
 
+@pytest.mark.parametrize("kind", NEURAL)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
+def test_the_default_dtype_changes_no_result(run, data, kind, dtype):
+    def results():
+        lm = load(run(kind))
+        scores = lm.perplexity(data / "test.txt"), lm.score(["the looooked cat sat"])
+        vectors = lm.embed(["cat"]).tolist(), lm.neighbors("cat"), lm.hidden_states("a").tolist()
+        return scores, vectors, lm.suggest("the"), lm.generate(seed=0)
+
+    expected = results()
+    torch.set_default_dtype(dtype)
+    try:
+        assert results() == expected
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def test_sentences_share_the_work_of_their_common_beginning(run, monkeypatch):
     monkeypatch.setattr(neural, "TILE_TOKENS", 16)
     lm, endings = load(run("word")), list(itertools.product(["the", "cat", "sat"], repeat=2))
