@@ -73,6 +73,13 @@ def set_threads():
 
 
 @pytest.fixture
+def set_default_dtype():
+    before = torch.get_default_dtype()
+    yield torch.set_default_dtype
+    torch.set_default_dtype(before)
+
+
+@pytest.fixture
 def test_data():
     """The optional folder of corpora and ELMo files."""
     if "CHARCNN_TEST_DATA" not in os.environ:

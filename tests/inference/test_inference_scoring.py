@@ -92,7 +92,7 @@ def test_a_lane_is_read_again_only_until_it_agrees(run, forget_bias, fewest, mos
 
 @pytest.mark.parametrize("kind", NEURAL)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
-def test_the_default_dtype_changes_no_result(run, data, kind, dtype):
+def test_the_default_dtype_changes_no_result(run, data, kind, dtype, set_default_dtype):
     def results():
         lm = load(run(kind))
         scores = lm.perplexity(data / "test.txt"), lm.score(["the looooked cat sat"])
@@ -100,11 +100,8 @@ def test_the_default_dtype_changes_no_result(run, data, kind, dtype):
         return scores, vectors, lm.suggest("the"), lm.generate(seed=0)
 
     expected = results()
-    torch.set_default_dtype(dtype)
-    try:
-        assert results() == expected
-    finally:
-        torch.set_default_dtype(torch.float32)
+    set_default_dtype(dtype)
+    assert results() == expected
 
 
 def test_sentences_share_the_work_of_their_common_beginning(run, monkeypatch):

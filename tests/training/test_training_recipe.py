@@ -222,12 +222,9 @@ def test_fine_tuning(runs):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
-def test_the_callers_default_dtype_is_neither_used_nor_changed(runs, dtype):
+def test_the_callers_default_dtype_is_neither_used_nor_changed(runs, dtype, set_default_dtype):
     runs.train("plain", softmax="hierarchical")
-    torch.set_default_dtype(dtype)
-    try:
-        runs.train("other", softmax="hierarchical")
-        assert torch.get_default_dtype() == dtype
-    finally:
-        torch.set_default_dtype(torch.float32)
+    set_default_dtype(dtype)
+    runs.train("other", softmax="hierarchical")
+    assert torch.get_default_dtype() == dtype
     assert runs.outcome("other") == runs.outcome("plain")
