@@ -60,7 +60,9 @@ add_bindings(cpu_bindings)
 function(add_cpu_backend name)
   add_backend(${name} $<TARGET_OBJECTS:cpu_bindings>
     csrc/cpu/char_conv.cpp
+    csrc/cpu/cluster_distribution.cpp
     csrc/cpu/cluster_softmax.cpp
+    csrc/cpu/cluster_topk.cpp
     csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
     csrc/cpu/gemm.cpp

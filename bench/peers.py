@@ -93,6 +93,33 @@ class TwoLevelSoftmax(nn.Module):
         return loss
 
 
+def two_level_log_prob(module: HierarchicalSoftmax, hidden: Tensor) -> Tensor:
+    """The whole distribution: one product, then a log-softmax over each cluster's part of it."""
+    first = F.linear(hidden, module.cluster_weight, module.cluster_bias).log_softmax(1)
+    parts = F.linear(hidden, module.weight, module.bias).split(module.offsets.diff().tolist(), 1)
+    parts = [part.log_softmax(1).add_(first[:, c, None]) for c, part in enumerate(parts)]
+    return torch.cat(parts, 1).gather(1, module.word_rows.expand(len(hidden), -1))
+
+
+def two_level_topk(module: HierarchicalSoftmax, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """A search like ours, which skips the clusters below a token's kth word."""
+    first = F.linear(hidden, module.cluster_weight, module.cluster_bias).log_softmax(1)
+    values = first.new_full((len(hidden), k), -torch.inf)
+    indices = torch.zeros_like(values, dtype=torch.int64)
+    offsets, ranks = module.offsets.tolist(), first.argsort(1, descending=True).argsort(1)
+    done = 0
+    while (visits := (ranks >= done) & (ranks <= 4 * done) & (first >= values[:, -1:])).any():
+        for c in visits.any(0).nonzero().flatten().tolist():
+            tokens, rows = visits[:, c].nonzero().flatten(), slice(offsets[c], offsets[c + 1])
+            logits = F.linear(hidden[tokens], module.weight[rows], module.bias[rows])
+            log_probs = logits.log_softmax(1) + first[tokens, c, None]
+            values[tokens], best = torch.cat([values[tokens], log_probs], 1).topk(k)
+            words = module.row_words[rows].expand(len(tokens), -1)
+            indices[tokens] = torch.cat([indices[tokens], words], 1).gather(1, best)
+        done = 4 * done + 1
+    return values, indices
+
+
 def _nll(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="sum")
 

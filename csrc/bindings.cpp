@@ -18,6 +18,8 @@
 #include "padding.h"
 #include "resident_lstm.h"
 #else
+#include "cluster_distribution.h"
+#include "cluster_topk.h"
 #include "cpu/machine.h"
 #include "dropout.h"
 #include "full_softmax.h"
@@ -168,6 +170,9 @@ PYBIND11_MODULE(kernels, module) {
   module.def("obstacle", obstacle);
   module.attr("architectures") = CHARCNN_ARCHITECTURES;
 #else
+  bind(module, "cluster_distribution_forward", cluster_distribution_forward);
+  bind(module, "cluster_distribution_backward", cluster_distribution_backward);
+  bind(module, "cluster_topk", cluster_topk);
   bind(module, "dropout_mask", dropout_mask);
   bind(module, "matmul", matmul);
   bind(module, "full_softmax", full_softmax);

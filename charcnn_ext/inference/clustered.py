@@ -1,73 +1,50 @@
-"""Next words from a hierarchical softmax, without computing the whole distribution."""
+"""Next words from a hierarchical softmax on the CPU, without computing the whole distribution."""
 
 import numpy as np
+import torch
+from torch import Tensor
 
-from charcnn_ext.inference.neural import Memory, NeuralModel
-from charcnn_ext.inference.sampling import Sampler, best
+from charcnn_ext.inference.neural import Memory, NeuralModel, frozen
+from charcnn_ext.inference.sampling import Sampler, check_k
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.nn import HierarchicalSoftmax
 from charcnn_ext.text import UNK_ID
 
-FIRST_CLUSTERS, GROWTH = 8, 4  # the clusters in a search's first round, and the factor after each
 
-
-def _log_softmaxes(hidden: np.ndarray, layers: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
-    """The log-softmax under each weight and bias, one after another."""
+def _log_softmax(hidden: np.ndarray, weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
+    """In NumPy, since a call to torch costs more than one cluster's product."""
     # Not `@`: on a large cluster BLAS starts threads, which compete with the kernels' own.
-    logits = [np.vecdot(weight, hidden) + bias for weight, bias in layers]
-    sizes = np.array([len(part) for part in logits])
-    starts, flat = sizes.cumsum() - sizes, np.concatenate(logits)
-    flat -= np.maximum.reduceat(flat, starts).repeat(sizes)
-    return flat - np.log(np.add.reduceat(np.exp(flat), starts)).repeat(sizes)
+    logits = np.vecdot(weight, hidden) + bias
+    logits -= logits.max()
+    return logits - np.log(np.exp(logits).sum())
 
 
 class ClusteredModel(NeuralModel):
-    """For the CPU, and in NumPy: a call to torch costs more than one cluster's product."""
-
     def __init__(self, network: LanguageModel) -> None:
         super().__init__(network)
         output = network.output
         assert isinstance(output, HierarchicalSoftmax)
+        self._output, self._row_words = output, output.row_words.numpy()
+        self._known_labels = self._labels(self.known)
         self._first = output.cluster_weight.numpy(), output.cluster_bias.numpy()
-        self._clusters = output.clusters.numpy()
-        self._row_words = output.word_rows.argsort().numpy()
-        self._first_rows = output.offsets[:-1].numpy()
-        weights, biases, self._members = (
-            np.split(rows, self._first_rows[1:])
-            for rows in (output.weight.numpy(), output.bias.numpy(), self._row_words)
-        )
-        self._second = list(zip(weights, biases, strict=True))
+        self._unknown_cluster = int(output.clusters[UNK_ID])
+        rows = self._row_words, output.weight.numpy(), output.bias.numpy()
+        cuts = output.offsets[1:-1].numpy()
+        self._second = list(zip(*(np.split(part, cuts) for part in rows), strict=True))
 
-    def _second_level(
-        self, hidden: np.ndarray, clusters: list[int], allowed: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The allowed words of these clusters, and their log-probabilities within them."""
-        ids = np.concatenate([self._members[c] for c in clusters])
-        log_probs = _log_softmaxes(hidden, [self._second[c] for c in clusters])
-        wanted = allowed[ids]
-        return ids[wanted], log_probs[wanted]
+    def _labels(self, allowed: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.where(allowed[self._row_words], self._row_words, -1))
 
+    @frozen
     def best_next(
         self, memory: Memory, k: int, allowed: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        """No word is more probable than its cluster, so a cluster below the kth word is skipped."""
-        hidden = memory[0].numpy()
-        first = _log_softmaxes(hidden, [self._first])
-        waiting = np.flatnonzero(np.logical_or.reduceat(allowed[self._row_words], self._first_rows))
-        waiting, count = waiting[np.argsort(-first[waiting])], FIRST_CLUSTERS
-        ids, log_probs = waiting[:0], first[:0]
-        while len(waiting):
-            more, within = self._second_level(hidden, waiting[:count].tolist(), allowed)
-            ids = np.append(ids, more)
-            log_probs = np.append(log_probs, first[self._clusters[more]] + within)
-            waiting, count = waiting[count:], count * GROWTH
-            if 0 < k <= len(ids):
-                kth = np.partition(log_probs, -k)[-k]
-                kept = log_probs >= kth
-                ids, log_probs, waiting = ids[kept], log_probs[kept], waiting[first[waiting] >= kth]
-        order = ids.argsort()  # so that ties go to the lower id
-        order = order[best(log_probs[order], k)]
-        return ids[order], log_probs[order]
+        check_k(k)
+        labels = self._known_labels if allowed is self.known else self._labels(allowed)
+        found = self._output.topk_among(memory[0][None], min(k, len(labels)), labels)
+        log_probs, ids = (part.numpy()[0] for part in found)
+        finite = np.isfinite(log_probs)
+        return ids[finite], log_probs[finite]
 
     def draw_next(self, memory: Memory, sampler: Sampler, rng: np.random.Generator) -> int:
         if k := 1 if sampler.temperature == 0 else sampler.top_k:
@@ -82,7 +59,13 @@ class ClusteredModel(NeuralModel):
         self, hidden: np.ndarray, sampler: Sampler, rng: np.random.Generator
     ) -> tuple[np.ndarray, np.ndarray]:
         """The second level of a cluster that is drawn by its probability without `<unk>`."""
-        first, of_unknown = _log_softmaxes(hidden, [self._first]), int(self._clusters[UNK_ID])
-        _, others = self._second_level(hidden, [of_unknown], self.known)
-        first[of_unknown] += np.logaddexp.reduce(others)
-        return self._second_level(hidden, [sampler.draw(first, rng)], self.known)
+        first = _log_softmax(hidden, *self._first)
+        _, others = self._second_level(hidden, self._unknown_cluster)
+        first[self._unknown_cluster] += np.logaddexp.reduce(others)
+        return self._second_level(hidden, sampler.draw(first, rng))
+
+    def _second_level(self, hidden: np.ndarray, cluster: int) -> tuple[np.ndarray, np.ndarray]:
+        """A cluster's words but `<unk>`, and their log-probabilities within it."""
+        ids, weight, bias = self._second[cluster]
+        known = self.known[ids]
+        return ids[known], _log_softmax(hidden, weight, bias)[known]

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import chain, repeat
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -221,6 +221,19 @@ class Model(ABC):
         return words + self.text.words(f"{last} {EOS}")
 
     @cached_property
+    def _initials(self) -> np.ndarray:
+        return np.array(self.vocabulary.words, "U1").view(np.uint32)
+
+    def _completions(self, prefix: str) -> np.ndarray:
+        """A mask of the words that begin with `prefix`."""
+        words, matches = self.vocabulary.words, self._initials == ord(prefix[0])
+        matches[[EOS_ID, UNK_ID]] = False
+        if len(prefix) > 1:
+            ids = np.flatnonzero(matches)
+            matches[ids] = [words[i].startswith(prefix) for i in ids.tolist()]
+        return matches
+
+    @cached_property
     def _char_cost(self) -> float:
         """Spelling draws each character, then the word's end, evenly from the alphabet."""
         return math.log(len(set("".join(self.vocabulary.words[2:]))) + 1)
@@ -268,10 +281,8 @@ class State:
     def suggest(self, k: int = 5, *, prefix: str = "") -> list[tuple[str, float]]:
         """As `Model.suggest`. `</s>` proposes ending the sentence; `<unk>` is never proposed."""
         model, words = self.model, self.model.vocabulary.words
-        allowed = model.known
-        if prefix := normalise(prefix, model.text):
-            allowed = allowed & np.fromiter(map(str.startswith, words, repeat(prefix)), bool)
-            allowed[EOS_ID] = False
+        prefix = normalise(prefix, model.text)
+        allowed = model._completions(prefix) if prefix else model.known
         ids, log_probs = model.best_next(self.memory, k, allowed)
         pairs = zip(ids.tolist(), log_probs.tolist(), strict=True)
         return [(words[i], math.exp(value)) for i, value in pairs]

@@ -7,10 +7,14 @@ import numpy as np
 from charcnn_ext.errors import CharCNNError, check_range
 
 
-def best(values: np.ndarray, k: int) -> np.ndarray:
-    """Positions of the k largest finite values, largest first; ties go to the earlier one."""
+def check_k(k: int) -> None:
     if k < 1:
         raise CharCNNError(f"k must be at least 1, got {k}")
+
+
+def best(values: np.ndarray, k: int) -> np.ndarray:
+    """Positions of the k largest finite values, largest first; ties go to the earlier one."""
+    check_k(k)
     threshold = np.partition(values, -k)[-k] if k < len(values) else -np.inf
     found = np.flatnonzero((values >= threshold) & np.isfinite(values))
     return found[np.argsort(-values[found], kind="stable")[:k]]

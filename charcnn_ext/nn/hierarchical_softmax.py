@@ -7,7 +7,10 @@ from torch import Tensor, nn
 
 from charcnn_ext.nn.output_layer import OutputLayer, draw
 from charcnn_ext.ops.checks import check_integers, check_range
+from charcnn_ext.ops.cluster_distribution import cluster_distribution
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax, logits_by_cluster
+from charcnn_ext.ops.cluster_topk import cluster_topk
+from charcnn_ext.ops.dispatch import needs_grad, uses_kernels
 from charcnn_ext.ops.full_softmax import full_softmax_by_logits
 from charcnn_ext.ops.linear import linear
 
@@ -31,6 +34,7 @@ class HierarchicalSoftmax(OutputLayer):
 
     clusters: Tensor  # word -> cluster
     word_rows: Tensor  # word -> row of the weight
+    row_words: Tensor  # its inverse
     offsets: Tensor  # cluster -> its first row
 
     def __init__(
@@ -64,10 +68,16 @@ class HierarchicalSoftmax(OutputLayer):
         self.largest_cluster = int(sizes.max())
         device = self.weight.device
         self.register_buffer("clusters", self._assignment.to(device, copy=True))
-        word_rows = self._assignment.argsort(stable=True).argsort()
-        self.register_buffer("word_rows", word_rows.to(device), persistent=False)
+        row_words = self._assignment.argsort(stable=True)
+        self.register_buffer("word_rows", row_words.argsort().to(device), persistent=False)
+        self.register_buffer("row_words", row_words.to(device), persistent=False)
         offsets = nn.functional.pad(sizes.cumsum(0), (1, 0))
         self.register_buffer("offsets", offsets.to(device), persistent=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "row_words" not in self._buffers:  # pickled before 0.4.2
+            self.register_buffer("row_words", self.word_rows.argsort(), persistent=False)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.get(prefix + "clusters")
@@ -90,25 +100,30 @@ class HierarchicalSoftmax(OutputLayer):
         first = full_softmax_by_logits(rows, self.cluster_weight, self.cluster_bias, cluster_ids)
         return first + cluster_softmax(rows, self._second_level(), word_rows, self.sparse)
 
-    def _log_prob(self, rows: Tensor) -> Tensor:
+    def _first_level(self, rows: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        first = linear(rows, self.cluster_weight, self.cluster_bias).log_softmax(1, dtype=dtype)
-        logits = linear(rows, self.weight, self.bias).to(dtype)
-        logits = logits.gather(1, self.word_rows.expand_as(logits))
-        clusters = self.clusters.expand_as(logits)
-        peaks = torch.full_like(first, -torch.inf)
-        peaks = peaks.scatter_reduce(1, clusters, logits.detach(), "amax")
-        logits = logits - peaks.gather(1, clusters)
-        sums = torch.zeros_like(first).scatter_add(1, clusters, logits.exp())
-        return logits + (first - sums.log()).gather(1, clusters)
+        return linear(rows, self.cluster_weight, self.cluster_bias).log_softmax(1, dtype=dtype)
+
+    def _log_prob(self, rows: Tensor) -> Tensor:
+        first = self._first_level(rows)
+        logits = linear(rows, self.weight, self.bias).to(first.dtype)
+        return cluster_distribution(first, logits, self.offsets, self.row_words)
+
+    def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        if not uses_kernels(self.weight) or any(map(needs_grad, (rows, *self.parameters()))):
+            return super()._topk(rows, k)
+        return self.topk_among(rows, k, self.row_words)
+
+    def topk_among(self, rows: Tensor, k: int, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """`topk` among the weight's rows whose label is not -1; on the CPU, without gradients."""
+        return cluster_topk(rows, self._first_level(rows), self._second_level(), labels, k)
 
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
         cluster_ids = draw(linear(rows, self.cluster_weight, self.cluster_bias), generator)
         word_rows = torch.empty_like(cluster_ids)
         for tokens, first_row, logits in logits_by_cluster(rows, self._second_level(), cluster_ids):
             word_rows[tokens] = first_row + draw(logits, generator)
-        words = torch.arange(self.num_classes, device=rows.device)
-        return torch.empty_like(words).scatter_(0, self.word_rows, words)[word_rows]
+        return self.row_words[word_rows]
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_clusters={self.num_clusters}, sparse={self.sparse}"

@@ -90,9 +90,12 @@ class OutputLayer(nn.Module, ABC):
         """The k most probable classes, exactly: (..., k) each."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k: expected 1 to {self.num_classes}, received {k}")
-        parts = [self._log_prob(rows).topk(k) for rows in self._chunks(hidden)]
+        parts = [self._topk(rows, k) for rows in self._chunks(hidden)]
         values, indices = (torch.cat(part) for part in zip(*parts, strict=True))
         return TopK(values.view(*hidden.shape[:-1], k), indices.view(*hidden.shape[:-1], k))
+
+    def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        return self._log_prob(rows).topk(k)
 
     @torch.no_grad()
     def predict(self, hidden: Tensor) -> Tensor:

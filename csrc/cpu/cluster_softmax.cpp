@@ -1,76 +1,36 @@
-// Tokens are grouped by their target's cluster, so a cluster's weights are read once for all its
-// tokens. Tasks write to separate memory, so threads may take them in any order.
+// Tokens are grouped by their target's cluster.
 #include "cluster_softmax.h"
 
-#include <atomic>
-
+#include "cpu/clusters.h"
 #include "cpu/gemm.h"
 #include "cpu/softmax.h"
 
 namespace charcnn {
 namespace {
 
-constexpr Index kTaskTokens = 96;
 constexpr Index kTaskWords = 96;
 
-struct Groups {
-  const Index* offsets;
-  std::vector<Index> starts;  // cluster c's tokens are order[starts[c]] to order[starts[c + 1]]
-  std::vector<Index> order;
-  Index largest = 0;
-
-  explicit Groups(const ClusterSoftmax& op)
-      : offsets(op.offsets.as<Index>()), starts(op.clusters() + 1, 0) {
-    const Index clusters = op.clusters();
-    require(offsets[0] == 0 && std::is_sorted(offsets, offsets + clusters + 1),
-            "offsets: expected a rising sequence from 0");
-    for (Index c = 0; c < clusters; ++c) largest = std::max(largest, words(c).size());
-    require(!op.residuals.present || op.residuals.shape[1] >= largest,
-            "residuals: expected a column for each word of the largest cluster");
-
-    std::vector<Index> cluster_of(op.tokens(), -1);
-    for (Index token = 0; token < op.tokens(); ++token) {
-      const Index target = op.targets.as<Index>()[token];
-      if (target == -1) continue;
-      expect_in_range(target, "target", offsets[clusters]);
-      cluster_of[token] = std::upper_bound(offsets, offsets + clusters, target) - offsets - 1;
-      ++starts[cluster_of[token] + 1];
-    }
-    for (Index c = 0; c < clusters; ++c) starts[c + 1] += starts[c];
-    order.resize(starts.back());
-    std::vector<Index> next = starts;
-    for (Index token = 0; token < op.tokens(); ++token) {
-      if (cluster_of[token] >= 0) order[next[cluster_of[token]]++] = token;
-    }
+Groups group_tokens(const ClusterSoftmax& op, const Clusters& clusters) {
+  require(!op.residuals.present || op.residuals.shape[1] >= clusters.largest,
+          "residuals: expected a column for each word of the largest cluster");
+  const Index *offsets = clusters.offsets, *last = offsets + clusters.count;
+  std::vector<Index> cluster_of(op.tokens(), -1);
+  for (Index token = 0; token < op.tokens(); ++token) {
+    const Index target = op.targets.as<Index>()[token];
+    if (target == -1) continue;
+    expect_in_range(target, "target", *last);
+    cluster_of[token] = std::upper_bound(offsets, last, target) - offsets - 1;
   }
-
-  Range words(Index cluster) const { return {offsets[cluster], offsets[cluster + 1]}; }
-  Range tokens(Index cluster) const { return {starts[cluster], starts[cluster + 1]}; }
-};
-
-struct Task {
-  Index cluster;
-  Range part;       // of the cluster's tokens going forward, of its words going backward
-  Index first_row;  // backward: where the cluster's gradient goes
-};
-
-template <class Body>
-void run_tasks(const Team& team, std::atomic<std::size_t>& taken, const std::vector<Task>& tasks,
-               Body body) {
-  for (std::size_t i = team.thread; i < tasks.size(); i = team.size + taken++) body(tasks[i]);
+  return {clusters.count, cluster_of};
 }
 
 template <class T>
 void forward(const Context& context, const ClusterSoftmaxForward& op) {
   const ClusterSoftmax& softmax = op.softmax;
-  const Groups groups(softmax);
-  require(groups.offsets[softmax.clusters()] == op.weight.shape[0],
-          "offsets: expected the last to be the number of words");
-  std::vector<Task> tasks;
-  for (Index c = 0; c < softmax.clusters(); ++c) {
-    const Index count = groups.tokens(c).size(), parts = ceil_div(count, kTaskTokens);
-    for (Index part = 0; part < parts; ++part) tasks.push_back({c, split(count, part, parts), 0});
-  }
+  const Clusters clusters(softmax.offsets);
+  const Groups groups = group_tokens(softmax, clusters);
+  clusters.expect_words(op.weight.shape[0]);
+  const std::vector<Task> tasks = groups.tasks();
 
   const Index dim = softmax.dim(), height = std::min(kTaskTokens, softmax.tokens());
   const Index* targets = softmax.targets.as<Index>();
@@ -82,14 +42,14 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
   }
 
   const Gemm<T> gemm(context);
-  const int threads = threads_for(context, softmax.hidden.size() * groups.largest / 4);
+  const int threads = threads_for(context, softmax.hidden.size() * clusters.largest / 4);
   const bool saved = softmax.residuals.present;
-  const Index stride = saved ? softmax.residuals.shape[1] : groups.largest;
+  const Index stride = saved ? softmax.residuals.shape[1] : clusters.largest;
   const Scratch<T> gathered(height * dim, threads), unsaved(saved ? 0 : height * stride, threads);
   std::atomic<std::size_t> taken{0};
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
-      const Range words = groups.words(task.cluster);
+      const Range words = clusters.words(task.cluster);
       const Index first = groups.starts[task.cluster] + task.part.begin, count = task.part.size();
       const Index* tokens = groups.order.data() + first;
       const T* weight = op.weight.as<T>() + words.begin * dim;
@@ -124,11 +84,12 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
 template <class T>
 void backward(const Context& context, const ClusterSoftmaxBackward& op) {
   const ClusterSoftmax& softmax = op.softmax;
-  const Groups groups(softmax);
+  const Clusters clusters(softmax.offsets);
+  const Groups groups = group_tokens(softmax, clusters);
   std::vector<Task> tasks;
   Index rows = 0;
   for (Index c = 0; c < softmax.clusters(); ++c) {
-    const Index count = groups.words(c).size(), tokens = groups.tokens(c).size();
+    const Index count = clusters.words(c).size(), tokens = groups.items(c).size();
     if (op.compact && tokens == 0) continue;
     // Only a busy cluster is worth dividing among threads.
     const Index parts = tokens > kTaskTokens ? ceil_div(count, kTaskWords) : 1;
@@ -155,7 +116,7 @@ void backward(const Context& context, const ClusterSoftmaxBackward& op) {
     team.barrier();
 
     run_tasks(team, taken, tasks, [&](const Task& task) {
-      const Range tokens = groups.tokens(task.cluster);
+      const Range tokens = groups.items(task.cluster);
       const Index row = task.first_row + task.part.begin, count = task.part.size();
       const T* residuals = softmax.residuals.as<T>() + tokens.begin * stride + task.part.begin;
       gemm.multiply({op.grad_weight.as<T>() + row * dim, dim}, across_depth(residuals, stride),

@@ -1,7 +1,5 @@
 """The shortcuts through a hierarchical softmax, against its whole distribution."""
 
-from unittest import mock
-
 import numpy as np
 import pytest
 import torch
@@ -39,7 +37,7 @@ def test_loading_takes_the_shortcuts(run):
 
 
 @pytest.mark.parametrize("scale", [0.3, 3])
-@pytest.mark.parametrize("prefix", ["", "1", "177", "x"])
+@pytest.mark.parametrize("prefix", ["", "1", "177", "x", "<"])
 @pytest.mark.parametrize("k", [1, 5, 100, 10**12])
 def test_suggestions_are_those_of_the_whole_distribution(scale, prefix, k):
     quick, whole = unequal_clusters(scale)
@@ -52,9 +50,11 @@ def test_suggestions_are_those_of_the_whole_distribution(scale, prefix, k):
 
 def test_improbable_clusters_are_not_read():
     quick, _ = unequal_clusters(3)
-    with mock.patch.object(quick, "_second_level", wraps=quick._second_level) as read:
-        quick.suggest("3 1 4")
-    assert sum(len(call.args[1]) for call in read.call_args_list) <= 40
+    output, expected = quick.network.output, quick.suggest("3 1 4")
+    first = output.cluster_weight @ quick.state("3 1 4").memory[0] + output.cluster_bias
+    improbable = first < first.topk(40).values[-1]
+    output.weight[improbable[output.clusters[output.row_words]]] = torch.nan
+    assert quick.suggest("3 1 4") == expected
 
 
 @pytest.mark.parametrize("size", [1, 3])

@@ -56,6 +56,9 @@ def test_opcheck_on_every_op(monkeypatch):
             results(subject.build(), subject.inputs(5, 7))
         softmax, inputs = SUBJECTS["full_softmax"].build(), SUBJECTS["full_softmax"].inputs(5, 7)
         results(softmax, inputs, lambda *xs: softmax.nll(*xs, dropout=0.5))
+        two_levels = SUBJECTS["hierarchical_softmax"].build()
+        results(two_levels, inputs[:1], two_levels.log_prob)
+        two_levels.predict(inputs[0])
     gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
     recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])
     opcheck(recorder.calls)
@@ -117,6 +120,20 @@ def test_compiled_full_softmax_loss(rate):
         with torch.random.fork_rng():
             expected = results(module, inputs, loss)
         assert_close(results(module, inputs, compiled), expected)
+
+
+def test_compiled_predictions():
+    subject = SUBJECTS["hierarchical_softmax"]
+    module = subject.build()
+    log_prob, predict = (
+        torch.compile(method, fullgraph=True, dynamic=True, backend="aot_eager")
+        for method in (module.log_prob, module.predict)
+    )
+    for hidden, _ in (subject.inputs(5, 7), subject.inputs(9, 12)):
+        assert_close(
+            results(module, [hidden], log_prob), results(module, [hidden], module.log_prob)
+        )
+        assert torch.equal(predict(hidden), module.predict(hidden))
 
 
 def test_inductor():

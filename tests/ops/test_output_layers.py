@@ -1,3 +1,5 @@
+import pickle
+
 import pytest
 import torch
 
@@ -127,6 +129,21 @@ def test_clusters_travel_with_the_state_dict(device):
     copy.load_state_dict(source.state_dict(), assign=device == "meta")
     hidden, target = torch.randn(9, 6), torch.arange(9)
     assert torch.equal(copy(hidden, target).output, source(hidden, target).output)
+
+
+def test_a_module_pickled_without_the_rows_words_opens():
+    layer, hidden = HierarchicalSoftmax(6, 30), torch.randn(5, 6)
+    expected = layer.predict(hidden)
+    del layer.row_words
+    assert torch.equal(pickle.loads(pickle.dumps(layer)).predict(hidden), expected)
+
+
+@each_layer
+def test_the_best_values_have_gradients(make):
+    layer, hidden = make(30), torch.randn(5, 6, requires_grad=True)
+    sums = layer.topk(hidden, 3).values.sum(), layer.log_prob(hidden).topk(3).values.sum()
+    leaves = [hidden, *layer.parameters()]
+    torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in sums))
 
 
 @pytest.mark.parametrize("clusters", [[0] * 9, [0, 1, 3] * 3, [0, 1, -1] * 3, [0, 1, 2]])
