@@ -11,6 +11,7 @@ import dataclasses
 import json
 import os
 import typing
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, Literal
@@ -33,9 +34,12 @@ CONFIG, VOCABULARY, WEIGHTS = "config.json", "vocabulary.json", "model.safetenso
 
 
 @contextlib.contextmanager
-def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """After a crash, a power cut or a full disk, `path` is the old file or the whole new one."""
-    partial = path.with_name(f".{path.name}.partial")
+def atomic_file(path: Path, *, sole_writer: bool = False) -> Iterator[BinaryIO]:
+    """After a crash, a power cut or a full disk, `path` is the old file or the whole new one.
+
+    A sole writer always uses one temporary name, so what a crash leaves there does not pile up.
+    """
+    partial = path.with_name(f".{path.name if sole_writer else uuid.uuid4().hex}.partial")
     try:
         with partial.open("wb") as file:
             yield file
@@ -57,7 +61,8 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    with atomic_file(path) as file:
+    """For a run's folder, which its trainer has locked."""
+    with atomic_file(path, sole_writer=True) as file:
         file.write(data)
 
 

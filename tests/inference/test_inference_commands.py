@@ -13,6 +13,7 @@ import pytest
 
 import charcnn_ext
 from charcnn_ext.cli import COMMANDS, main
+from charcnn_ext.cli.common import output
 
 ROOT = Path(__file__).parents[2]
 load = partial(charcnn_ext.load, warm_up=False)  # as the commands do, for the same rounding
@@ -205,3 +206,13 @@ def test_the_rescoring_example_overrules_the_recogniser(charcnn, capsys, monkeyp
         "third\tthe company said it will sell the unit",
     ]
     assert "82430" in charcnn("evaluate ptb ptb:test")
+
+
+def test_two_writers_of_one_file_leave_the_last_ones_whole(tmp_path):
+    path = tmp_path / "vectors"
+    with output(str(path)) as slow:
+        slow.write(b"slow")
+        with output(str(path)) as quick:
+            quick.write(b"the quick one")
+    assert path.read_bytes() == b"slow"
+    assert list(tmp_path.iterdir()) == [path]
