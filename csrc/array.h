@@ -33,6 +33,8 @@ struct Array {
     return static_cast<T*>(data);
   }
 
+  bool is_half() const { return dtype == DType::bfloat16 || dtype == DType::float16; }
+
   Index size() const {
     Index elements = 1;
     for (int axis = 0; axis < rank; ++axis) elements *= shape[axis];

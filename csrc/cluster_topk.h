@@ -2,7 +2,7 @@
 // NaN counts as the largest value, as in torch.topk. Only the clusters that can matter are read.
 #pragma once
 
-#include "array.h"
+#include "cluster_softmax.h"
 
 namespace charcnn {
 
@@ -27,7 +27,7 @@ struct ClusterTopK {
   void check() const {
     expect(hidden, "hidden", hidden.dtype, {tokens(), dim()});
     expect(first, "first", hidden.dtype, {tokens(), first.shape[1]});
-    expect(weight, "weight", hidden.dtype, {words(), dim()});
+    expect(weight, "weight", weight_dtype(hidden, weight), {words(), dim()});
     expect(bias, "bias", hidden.dtype, {words()});
     expect(offsets, "offsets", DType::int64, {first.shape[1] + 1});
     expect(labels, "labels", DType::int64, {words()});

@@ -31,7 +31,7 @@ def cluster_softmax(
     if not hidden.is_cpu:
         hidden = hidden.to(weight.dtype)
     wanted = [needs_grad(hidden), needs_grad(weight) or needs_grad(bias)]
-    tensors = widen(hidden), widen(weight), widen(bias)
+    tensors = widen(hidden), weight, bias
     return _forward(*tensors, offsets, targets, largest, wanted, sparse, dispatch.wants_bf16())[0]
 
 
@@ -105,7 +105,7 @@ def _run_forward(
     arguments = (
         (*inputs, residuals if wanted[1] else None),
         weight.contiguous(),
-        bias.contiguous(),
+        widen(bias).contiguous(),  # here, since autograd cannot narrow a sparse gradient
         log_probs,
         directions if wanted[0] else None,
         largest,
@@ -138,7 +138,7 @@ class ClusterSoftmaxFunction(torch.autograd.Function):
         hidden, weight, _, offsets, targets, _, _, ctx.sparse, ctx.bf16 = arguments
         log_probs, directions, residuals = dispatch.below_autograd(_forward, *arguments)
         ctx.save_for_backward(directions, hidden, offsets, targets, residuals)
-        ctx.words = weight.shape[0]
+        ctx.words, ctx.dtype = weight.shape[0], weight.dtype
         ctx.mark_non_differentiable(directions, residuals)
         ctx.set_materialize_grads(False)
         return log_probs, directions, residuals
@@ -157,7 +157,7 @@ class ClusterSoftmaxFunction(torch.autograd.Function):
         if (wants_weight or wants_bias) and ctx.sparse:
             rows = _rows_of(offsets, _cluster_ids(offsets, targets[targets >= 0]).unique())
             compact = _backward(grad, *saved, len(rows), True, ctx.bf16)
-            grads[1:3] = [_sparse_rows(values, rows, ctx.words) for values in compact]
+            grads[1:3] = [_sparse_rows(part.to(ctx.dtype), rows, ctx.words) for part in compact]
         elif wants_weight or wants_bias:
             grads[1:3] = _backward(grad, *saved, ctx.words, False, ctx.bf16)
         return tuple(grads)

@@ -14,7 +14,7 @@ def cluster_topk(
     hidden: Tensor, first: Tensor, clusters: Clusters, labels: Tensor, k: int
 ) -> tuple[Tensor, Tensor]:
     """Log-probabilities and labels, (tokens, k) each. `first` holds the clusters' own."""
-    tensors = widen(hidden), first, widen(clusters.weight), widen(clusters.bias)
+    tensors = widen(hidden), first, clusters.weight, widen(clusters.bias)
     return _topk(*tensors, clusters.offsets, labels, k, dispatch.wants_bf16())
 
 

@@ -4,6 +4,7 @@
 #include "cpu/clusters.h"
 #include "cpu/gemm.h"
 #include "cpu/softmax.h"
+#include "cpu/weight_rows.h"
 
 namespace charcnn {
 namespace {
@@ -46,13 +47,14 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
   const bool saved = softmax.residuals.present;
   const Index stride = saved ? softmax.residuals.shape[1] : clusters.largest;
   const Scratch<T> gathered(height * dim, threads), unsaved(saved ? 0 : height * stride, threads);
+  const WeightRows<T> weights(op.weight, clusters.largest, threads);
   std::atomic<std::size_t> taken{0};
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
       const Range words = clusters.words(task.cluster);
       const Index first = groups.starts[task.cluster] + task.part.begin, count = task.part.size();
       const Index* tokens = groups.order.data() + first;
-      const T* weight = op.weight.as<T>() + words.begin * dim;
+      const T* weight = weights.read(words, team.thread);
       T* rows = gathered.part(team.thread);
       T* logits = saved ? softmax.residuals.as<T>() + first * stride : unsaved.part(team.thread);
 
@@ -135,7 +137,7 @@ void backward(const Context& context, const ClusterSoftmaxBackward& op) {
 }  // namespace
 
 void cluster_softmax_forward(const Context& context, const ClusterSoftmaxForward& op) {
-  with_element_type(op.weight, [&](auto zero) { forward<decltype(zero)>(context, op); });
+  with_element_type(op.bias, [&](auto zero) { forward<decltype(zero)>(context, op); });
 }
 
 void cluster_softmax_backward(const Context& context, const ClusterSoftmaxBackward& op) {

@@ -5,6 +5,7 @@
 #include "cpu/clusters.h"
 #include "cpu/gemm.h"
 #include "cpu/softmax.h"
+#include "cpu/weight_rows.h"
 
 namespace charcnn {
 namespace {
@@ -97,15 +98,16 @@ class Searcher {
     const int threads = threads_for(context_, size * op_.dim() / 4);
     const Scratch<T> log_probs(size), spare(clusters_.largest, threads);
     const Scratch<T> gathered(std::min(kTaskTokens, op_.tokens()) * op_.dim(), threads);
+    const WeightRows<T> weights(op_.weight, clusters_.largest, threads);
     std::atomic<std::size_t> taken{0};
 
     parallel(threads, [&](const Team& team) {
       run_tasks(team, taken, tasks, [&](const Task& task) {
         const Index* visits = groups.order.data() + groups.starts[task.cluster] + task.part.begin;
-        read(
-            task, [&](Index i) { return token_of[visits[i]]; },
-            log_probs.part() + place_of[visits[0]], gathered.part(team.thread),
-            spare.part(team.thread));
+        const auto token = [&](Index i) { return token_of[visits[i]]; };
+        read(task, token, weights.read(clusters_.words(task.cluster), team.thread),
+             log_probs.part() + place_of[visits[0]], gathered.part(team.thread),
+             spare.part(team.thread));
       });
       team.barrier();
 
@@ -132,15 +134,16 @@ class Searcher {
 
   // Writes the log-probabilities of a cluster's words, a row for each of the task's tokens.
   template <class Tokens>
-  void read(const Task& task, Tokens token, T* output, T* gathered, T* spare) const {
+  void read(const Task& task, Tokens token, const T* weight, T* output, T* gathered,
+            T* spare) const {
     const Range words = clusters_.words(task.cluster);
     const Index dim = op_.dim(), count = task.part.size();
     for (Index i = 0; i < count; ++i) {
       std::copy_n(op_.hidden.as<T>() + token(i) * dim, dim, gathered + i * dim);
     }
-    Gemm<T>(context_).multiply(
-        {output, words.size(), op_.bias.as<T>() + words.begin}, along_depth(gathered, dim),
-        along_depth(op_.weight.as<T>() + words.begin * dim, dim), {count, words.size(), dim});
+    Gemm<T>(context_).multiply({output, words.size(), op_.bias.as<T>() + words.begin},
+                               along_depth(gathered, dim), along_depth(weight, dim),
+                               {count, words.size(), dim});
     for (Index i = 0; i < count; ++i) {
       T* line = output + i * words.size();
       const auto [peak, sum] = exponentiate(spare, line, words.size());
@@ -177,7 +180,7 @@ class Searcher {
 }  // namespace
 
 void cluster_topk(const Context& context, const ClusterTopK& op) {
-  with_element_type(op.weight, [&](auto zero) {
+  with_element_type(op.bias, [&](auto zero) {
     using T = decltype(zero);
     std::fill_n(op.values.as<T>(), op.values.size(), -std::numeric_limits<T>::infinity());
     std::fill_n(op.indices.as<Index>(), op.indices.size(), -1);

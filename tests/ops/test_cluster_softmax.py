@@ -64,6 +64,25 @@ def test_half_precision(dtype):
 
 
 @cpu_paths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_half_precision_weight_is_read_exactly(dtype):
+    values = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype)
+    weight = torch.stack([values, torch.zeros_like(values)], 1).view(-1, 1)
+    offsets = torch.arange(0, len(weight) + 1, 2)
+    hidden = (1 / values.float().abs().clamp(1e-30, 1e30)).nan_to_num(1).unsqueeze(1)
+    narrow, wide = (
+        cluster_softmax(hidden, Clusters(w, torch.zeros(len(w)), offsets, 2), offsets[1:] - 1)
+        for w in (weight, weight.float())
+    )
+    torch.testing.assert_close(narrow, wide, rtol=0, atol=0, equal_nan=True)
+
+
+@cpu_paths
+def test_sparse_gradient_in_half_precision():
+    assert_half_is_close(*case(20, 30, [14, 3, 41], sparse=True), torch.bfloat16)
+
+
+@cpu_paths
 def test_threads(set_threads):
     assert_threads_agree(*case(400, 70, [900, 5, 60, 200]), set_threads)
 
