@@ -14,6 +14,13 @@ from charcnn_ext.ops.resident_lstm import is_resident, resident_lstm
 State = tuple[Tensor, Tensor]  # hidden and cell, each (layers, batch, units)
 
 
+def _lowered(x: Tensor) -> Tensor:
+    """Left to cast this itself, torch picks oneDNN's LSTM even on a CPU that lacks the type."""
+    if x.is_cpu and x.dtype == torch.float32 and torch.is_autocast_enabled("cpu"):
+        return x.to(torch.get_autocast_dtype("cpu"))
+    return x
+
+
 class FusedLSTM(nn.LSTM):
     """nn.LSTM, time first, with its parameter names and results, that can share repeated inputs.
 
@@ -53,7 +60,7 @@ class FusedLSTM(nn.LSTM):
             x = x.index_select(0, index.flatten()).unflatten(0, shape)
         own_dropout = self.training and (self.weight_dropout or self.variational)
         if not (own_dropout or uses_half_precision(weight)):
-            return super().forward(x, state)
+            return super().forward(_lowered(x), state)
         return self._stack(lambda h, c: self._layer(0, x, h, c), shape[1], state)
 
     def input_gates(self, x: Tensor, layer: int = 0) -> Tensor:
@@ -94,7 +101,7 @@ class FusedLSTM(nn.LSTM):
             return resident_lstm(self.input_gates(x, layer), hidden, cell, weights[1])
         if uses_half_precision(weights[1]):
             return padded_lstm(x, hidden, cell, weights)
-        return packed_lstm(x, hidden, cell, weights)
+        return packed_lstm(_lowered(x), hidden, cell, weights)
 
     def _weights(self, layer: int) -> list[Tensor]:
         names = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")

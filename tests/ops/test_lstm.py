@@ -87,3 +87,12 @@ def test_bad_input():
         module(torch.randn(5, 3, 4), tuple(torch.zeros(2, 1, 2, 8)))
     with pytest.raises(ValueError, match=r"at least one step; received \(0, 3, 4\)"):
         module(torch.randn(0, 3, 4))
+
+
+@pytest.mark.parametrize("variational", [False, True])
+def test_the_reference_runs_under_autocast_on_any_processor(variational):
+    module, x = FusedLSTM(6, 5, 2), torch.randn(4, 3, 6)
+    module.variational = variational
+    with reference_backend(), torch.autocast("cpu", torch.bfloat16):
+        output = module(x)[0]
+    torch.testing.assert_close(output.float(), module(x)[0], rtol=0, atol=2**-6)
