@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from harness import compare
 
 from charcnn_ext import HierarchicalSoftmax, load
-from charcnn_ext.ops.cluster_distribution import cluster_distribution_reference
+from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution_reference
 
 STATES = 2100
 
@@ -33,7 +33,8 @@ def setting(trained):
 def _scattered(layer, hidden):
     first = F.linear(hidden, layer.cluster_weight, layer.cluster_bias).log_softmax(1)
     logits = F.linear(hidden, layer.weight, layer.bias)
-    return cluster_distribution_reference(first, logits, layer.offsets, layer.row_words)
+    layout = Layout(layer.offsets, layer.row_words, layer.word_rows, layer.clusters)
+    return cluster_distribution_reference(first, logits, layout)
 
 
 def whole_distributions(layer):

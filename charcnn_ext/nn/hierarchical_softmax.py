@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from charcnn_ext.nn.output_layer import OutputLayer, draw
 from charcnn_ext.ops.checks import check_integers, check_range
-from charcnn_ext.ops.cluster_distribution import cluster_distribution
+from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax, logits_by_cluster
 from charcnn_ext.ops.cluster_topk import cluster_topk
 from charcnn_ext.ops.dispatch import needs_grad, uses_kernels
@@ -107,7 +107,8 @@ class HierarchicalSoftmax(OutputLayer):
     def _log_prob(self, rows: Tensor) -> Tensor:
         first = self._first_level(rows)
         logits = linear(rows, self.weight, self.bias).to(first.dtype)
-        return cluster_distribution(first, logits, self.offsets, self.row_words)
+        layout = Layout(self.offsets, self.row_words, self.word_rows, self.clusters)
+        return cluster_distribution(first, logits, layout)
 
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if not uses_kernels(self.weight) or any(map(needs_grad, (rows, *self.parameters()))):

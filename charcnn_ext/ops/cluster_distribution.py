@@ -1,6 +1,6 @@
 """A hierarchical softmax's whole distribution from its logits: see csrc/cluster_distribution.h."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,27 +9,30 @@ from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.dispatch import Launch
 
 
-def cluster_distribution(
-    first: Tensor, logits: Tensor, offsets: Tensor, row_words: Tensor
-) -> Tensor:
+class Layout(NamedTuple):
+    """Where the words lie, all int64. The kernels go by row, and the reference by word."""
+
+    offsets: Tensor  # cluster -> its first row, then the number of rows
+    row_words: Tensor  # row -> word
+    word_rows: Tensor  # word -> row
+    clusters: Tensor  # word -> cluster
+
+
+def cluster_distribution(first: Tensor, logits: Tensor, layout: Layout) -> Tensor:
     """Each word's log-probability, from the clusters' (`first`) and the logits of the rows."""
     if not dispatch.uses_kernels(logits):
-        return cluster_distribution_reference(first, logits, offsets, row_words)
-    return _forward(first, logits, offsets, row_words)
+        return cluster_distribution_reference(first, logits, layout)
+    return _forward(first, logits, layout.offsets, layout.row_words)
 
 
-def cluster_distribution_reference(
-    first: Tensor, logits: Tensor, offsets: Tensor, row_words: Tensor
-) -> Tensor:
-    zeros = torch.zeros_like(row_words)
-    clusters = zeros.scatter(0, offsets[1:-1], 1).cumsum(0).expand_as(logits)
+def cluster_distribution_reference(first: Tensor, logits: Tensor, layout: Layout) -> Tensor:
+    logits = logits.gather(1, layout.word_rows.expand_as(logits))
+    clusters = layout.clusters.expand_as(logits)
     peaks = torch.full_like(first, -torch.inf)
     peaks = peaks.scatter_reduce(1, clusters, logits.detach(), "amax")
     logits = logits - peaks.gather(1, clusters)
     sums = torch.zeros_like(first).scatter_add(1, clusters, logits.exp())
-    log_probs = logits + (first - sums.log()).gather(1, clusters)
-    word_rows = zeros.scatter(0, row_words, torch.ones_like(zeros).cumsum(0) - 1)
-    return log_probs.gather(1, word_rows.expand_as(logits))
+    return logits + (first - sums.log()).gather(1, clusters)
 
 
 def _run_forward(launch: Launch, first: Tensor, *second: Tensor) -> Tensor:

@@ -10,16 +10,24 @@ from contract import (
     strided,
 )
 
-from charcnn_ext.ops.cluster_distribution import cluster_distribution
+from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
 
 
+def layout_of(offsets, row_words):
+    word_rows = row_words.argsort()
+    return Layout(
+        offsets, row_words, word_rows, torch.bucketize(word_rows, offsets[1:], right=True)
+    )
+
+
 def case(tokens, sizes, layout=lambda x: x):
     offsets, row_words = torch.tensor([0, *sizes]).cumsum(0), torch.randperm(sum(sizes))
+    words = Layout(*map(layout, layout_of(offsets, row_words)))
 
     def function(first, logits):
-        return cluster_distribution(*map(layout, (first, logits, offsets, row_words)))
+        return cluster_distribution(layout(first), layout(logits), words)
 
     return function, [torch.randn(tokens, len(sizes)), 3 * torch.randn(tokens, sum(sizes))]
 
@@ -55,6 +63,6 @@ def test_threads(set_threads):
     ],
 )
 def test_inconsistent_clusters_are_refused(offsets, row_words, message):
-    layout = torch.tensor(offsets), torch.tensor(row_words)
+    layout = layout_of(torch.tensor(offsets), torch.tensor(row_words))
     with pytest.raises((IndexError, ValueError), match=message):
-        cluster_distribution(torch.randn(1, 2), torch.randn(1, 3), *layout)
+        cluster_distribution(torch.randn(1, 2), torch.randn(1, 3), layout)
