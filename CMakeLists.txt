@@ -84,7 +84,7 @@ endfunction()
 add_cpu_backend(baseline)
 check_cxx_compiler_flag(-mavx2 HAS_AVX2)
 if(HAS_AVX2 AND CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_cpu_backend(avx2 -mavx2 -mfma)
+  add_cpu_backend(avx2 -mavx2 -mfma -mf16c)  # every processor with AVX2 has F16C
 endif()
 if(TARGET avx2 AND CHARCNN_AVX512)
   # Only intrinsics emit the bf16 instructions, and those run behind a check of the processor.

@@ -16,6 +16,8 @@ enum class DType { float32, float64, bfloat16, float16, int64, int32, int16 };
 inline constexpr const char* kDTypeNames[] = {"float32", "float64", "bfloat16", "float16",
                                               "int64",   "int32",   "int16"};
 
+constexpr bool is_half(DType dtype) { return dtype == DType::bfloat16 || dtype == DType::float16; }
+
 enum class Activation { none, tanh, relu };
 
 // A contiguous array that the caller owns and keeps alive. Arguments never overlap.
@@ -32,8 +34,6 @@ struct Array {
   T* as() const {
     return static_cast<T*>(data);
   }
-
-  bool is_half() const { return dtype == DType::bfloat16 || dtype == DType::float16; }
 
   Index size() const {
     Index elements = 1;
@@ -84,6 +84,15 @@ inline void expect(const Array& array, const char* name, DType dtype,
 inline void expect_optional(const Array& array, const char* name, DType dtype,
                             std::initializer_list<Index> shape) {
   if (array.present) expect(array, name, dtype, shape);
+}
+
+// Beside float32 data, the CPU's matrix product also takes a weight of half precision.
+inline void expect_weight(const Array& weight, const char* name, DType dtype,
+                          std::initializer_list<Index> shape) {
+#ifndef CHARCNN_CUDA
+  if (dtype == DType::float32 && is_half(weight.dtype)) dtype = weight.dtype;
+#endif
+  expect(weight, name, dtype, shape);
 }
 
 inline void expect_in_range(Index value, const char* name, Index limit) {

@@ -8,14 +8,6 @@
 
 namespace charcnn {
 
-// That of the hidden states, except that the CPU kernels widen a half-precision weight themselves.
-inline DType weight_dtype(const Array& hidden, [[maybe_unused]] const Array& weight) {
-#ifndef CHARCNN_CUDA
-  if (hidden.dtype == DType::float32 && weight.is_half()) return weight.dtype;
-#endif
-  return hidden.dtype;
-}
-
 struct ClusterSoftmax {
   Array hidden;   // (tokens, dim)
   Array offsets;  // int64 (clusters + 1), rising from 0 to the number of words
@@ -50,8 +42,7 @@ struct ClusterSoftmaxForward {
 
   void check() const {
     softmax.check();
-    expect(weight, "weight", weight_dtype(softmax.hidden, weight),
-           {weight.shape[0], softmax.dim()});
+    expect_weight(weight, "weight", softmax.hidden.dtype, {weight.shape[0], softmax.dim()});
     expect(bias, "bias", softmax.hidden.dtype, {weight.shape[0]});
     expect(log_probs, "log_probs", softmax.sum_dtype(), {softmax.tokens()});
     expect_optional(directions, "directions", softmax.sum_dtype(),

@@ -27,7 +27,7 @@ struct ClusterTopK {
   void check() const {
     expect(hidden, "hidden", hidden.dtype, {tokens(), dim()});
     expect(first, "first", hidden.dtype, {tokens(), first.shape[1]});
-    expect(weight, "weight", weight_dtype(hidden, weight), {words(), dim()});
+    expect_weight(weight, "weight", hidden.dtype, {words(), dim()});
     expect(bias, "bias", hidden.dtype, {words()});
     expect(offsets, "offsets", DType::int64, {first.shape[1] + 1});
     expect(labels, "labels", DType::int64, {words()});

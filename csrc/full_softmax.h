@@ -25,10 +25,10 @@ struct FullSoftmax {
   Index words() const { return weight.shape[0]; }
 
   void check() const {
-    const DType dtype = weight.dtype;
+    const DType dtype = hidden.dtype;
     expect(hidden, "hidden", dtype, {tokens(), dim()});
     expect_optional(mask, "mask", dtype, {tokens(), dim()});
-    expect(weight, "weight", dtype, {std::max<Index>(words(), 1), dim()});
+    expect_weight(weight, "weight", dtype, {std::max<Index>(words(), 1), dim()});
     expect(bias, "bias", dtype, {words()});
     expect(targets, "targets", DType::int64, {tokens()});
     expect(log_probs, "log_probs", dtype, {tokens()});

@@ -19,8 +19,8 @@ struct Matmul {
 
   void check() const {
     expect(left, "input", left.dtype, {left.shape[0], left.shape[1]});
-    expect(right, "weight", left.dtype,
-           {transpose_right ? columns() : depth(), transpose_right ? depth() : columns()});
+    expect_weight(right, "weight", left.dtype,
+                  {transpose_right ? columns() : depth(), transpose_right ? depth() : columns()});
     expect_optional(bias, "bias", left.dtype, {columns()});
     expect(output, "output", left.dtype, {rows(), columns()});
   }

@@ -14,9 +14,9 @@ struct Lstm {
 
   Index units() const { return weight.shape[1]; }
 
-  void check(Index steps, Index batch) const {
-    expect(weight, "weight_hh", weight.dtype, {4 * units(), units()});
-    expect_optional(trace, "trace", weight.dtype, {steps, batch, 5 * units()});
+  void check(DType dtype, Index steps, Index batch) const {
+    expect_weight(weight, "weight_hh", dtype, {4 * units(), units()});
+    expect_optional(trace, "trace", dtype, {steps, batch, 5 * units()});
   }
 };
 
@@ -33,8 +33,8 @@ struct LstmForward {
   Index batch() const { return output.shape[1]; }
 
   void check() const {
-    layer.check(steps(), batch());
-    const DType dtype = layer.weight.dtype;
+    const DType dtype = output.dtype;
+    layer.check(dtype, steps(), batch());
     expect(input_gates, "input_gates", dtype, {input_gates.shape[0], 4 * layer.units()});
     expect(index, "index", DType::int64, {steps(), batch()});
     expect(first_hidden, "hidden state", dtype, {batch(), layer.units()});
@@ -55,9 +55,9 @@ struct LstmBackward {
   Index batch() const { return grad_output.shape[1]; }
 
   void check() const {
-    layer.check(steps(), batch());
+    const DType dtype = grad_output.dtype;
+    layer.check(dtype, steps(), batch());
     require(layer.trace.present, "the backward pass needs the trace");
-    const DType dtype = layer.weight.dtype;
     expect(grad_output, "grad_output", dtype, {steps(), batch(), layer.units()});
     expect_optional(grad_last_cell, "grad_last_cell", dtype, {batch(), layer.units()});
     expect(grad_gates, "grad_gates", dtype, {steps(), batch(), 4 * layer.units()});

@@ -140,7 +140,7 @@ def needs_grad(tensor: Tensor) -> bool:
 
 
 def widen(tensor: Tensor) -> Tensor:
-    """The CPU kernels hold half-precision data as float32."""
+    """The CPU kernels hold half-precision data as float32, but for the weights of products."""
     return tensor.float() if tensor.is_cpu and tensor.dtype.itemsize < 4 else tensor
 
 

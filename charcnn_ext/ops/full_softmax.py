@@ -31,7 +31,7 @@ def full_softmax_nll(
     """
     if not dispatch.uses_kernels(weight):
         return full_softmax_by_logits(hidden, weight, bias, targets).sum() * -scale
-    tensors = widen(hidden), widen(weight), widen(bias)
+    tensors = widen(hidden), weight, widen(bias)
     wanted = [needs_grad(tensor) for tensor in tensors]
     return _full_softmax(*tensors, targets, mask, scale, wanted, dispatch.wants_bf16())[0]
 
@@ -40,7 +40,7 @@ def full_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) 
     """Each target's log-probability. The kernel differentiates only their sum."""
     if not dispatch.uses_kernels(weight) or any(map(needs_grad, (hidden, weight, bias))):
         return full_softmax_by_logits(hidden, weight, bias, targets)
-    tensors = widen(hidden), widen(weight), widen(bias)
+    tensors = widen(hidden), weight, widen(bias)
     return _full_softmax(*tensors, targets, None, 1.0, [False] * 3, dispatch.wants_bf16())[1]
 
 
@@ -70,7 +70,9 @@ def _run(
     """The loss, the log-probabilities, and the loss's three gradients (empty if not wanted)."""
     inputs = hidden.contiguous(), weight.contiguous(), bias.contiguous()
     log_probs = hidden.new_empty(targets.shape)
-    grads = [x.new_empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)]
+    grads = [
+        hidden.new_empty(x.shape if want else 0) for x, want in zip(inputs, wanted, strict=True)
+    ]
     given = [grad if want else None for grad, want in zip(grads, wanted, strict=True)]
     mask = None if mask is None else mask.contiguous()
     arguments = (*inputs, targets.contiguous(), mask, log_probs, scale, *given)

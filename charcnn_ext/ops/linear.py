@@ -15,14 +15,18 @@ from charcnn_ext.ops.padded import padded_linear
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, which is also the reference."""
     if dispatch.uses_kernels(weight):
-        bias = None if bias is None else widen(bias)
-        output = _linear(widen(as_rows(x)), widen(weight), bias, dispatch.wants_bf16())
-        output = dispatch.narrow(output, weight.dtype)
+        output = dispatch.narrow(wide_linear(as_rows(x), weight, bias), weight.dtype)
     elif dispatch.uses_half_kernels(weight):
         output = padded_linear(as_rows(x), weight, bias)
     else:
         return F.linear(x, weight, bias)
     return output if x.dim() == 2 else output.view(*x.shape[:-1], weight.shape[0])
+
+
+def wide_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The CPU kernel, whose result is float32 when the weight is of half precision."""
+    bias = None if bias is None else widen(bias)
+    return _linear(widen(rows), weight, bias, dispatch.wants_bf16())
 
 
 def as_rows(x: Tensor) -> Tensor:

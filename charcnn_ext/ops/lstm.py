@@ -22,7 +22,7 @@ def lstm(
     """
     if not dispatch.uses_kernels(weight):
         return lstm_reference(input_gates, index, hidden, cell, weight)
-    tensors = widen(input_gates), widen(hidden), widen(cell), widen(weight)
+    tensors = widen(input_gates), widen(hidden), widen(cell), weight
     training = any([needs_grad(tensor) for tensor in tensors])  # noqa: C419 (traceable)
     output, last_cell, _ = _forward(*tensors, index, training, dispatch.wants_bf16())
     return dispatch.narrow(output, weight.dtype), dispatch.narrow(last_cell, weight.dtype)
@@ -55,8 +55,8 @@ def _run_forward(
         index = torch.arange(steps * batch, device=weight.device).view(steps, batch)
         input_gates = input_gates.flatten(0, 1)
     (steps, batch), units = index.shape, weight.shape[1]
-    output, last_cell = weight.new_empty(steps, batch, units), weight.new_empty(batch, units)
-    trace = weight.new_empty(steps if training else 0, batch, 5 * units)
+    output, last_cell = hidden.new_empty(steps, batch, units), hidden.new_empty(batch, units)
+    trace = hidden.new_empty(steps if training else 0, batch, 5 * units)
     layer = (weight.contiguous(), trace if training else None)
     inputs = [tensor.contiguous() for tensor in (input_gates, index, hidden, cell)]
     launch("lstm_forward", weight.device, (layer, *inputs, output, last_cell), bf16)
@@ -72,7 +72,7 @@ def _run_backward(
     bf16: bool,
 ) -> tuple[Tensor, Tensor]:
     steps, batch, units = grad_output.shape
-    grads = weight.new_empty(steps, batch, 4 * units), weight.new_empty(batch, units)
+    grads = trace.new_empty(steps, batch, 4 * units), trace.new_empty(batch, units)
     layer = (weight.contiguous(), trace.contiguous())
     grad_cell = None if grad_cell is None else grad_cell.contiguous()
     launch(

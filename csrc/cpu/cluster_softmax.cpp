@@ -4,7 +4,6 @@
 #include "cpu/clusters.h"
 #include "cpu/gemm.h"
 #include "cpu/softmax.h"
-#include "cpu/weight_rows.h"
 
 namespace charcnn {
 namespace {
@@ -47,14 +46,12 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
   const bool saved = softmax.residuals.present;
   const Index stride = saved ? softmax.residuals.shape[1] : clusters.largest;
   const Scratch<T> gathered(height * dim, threads), unsaved(saved ? 0 : height * stride, threads);
-  const WeightRows<T> weights(op.weight, clusters.largest, threads);
   std::atomic<std::size_t> taken{0};
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
       const Range words = clusters.words(task.cluster);
       const Index first = groups.starts[task.cluster] + task.part.begin, count = task.part.size();
       const Index* tokens = groups.order.data() + first;
-      const T* weight = weights.read(words, team.thread);
       T* rows = gathered.part(team.thread);
       T* logits = saved ? softmax.residuals.as<T>() + first * stride : unsaved.part(team.thread);
 
@@ -62,7 +59,7 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
         std::copy_n(softmax.hidden.as<T>() + tokens[i] * dim, dim, rows + i * dim);
       }
       gemm.multiply({logits, stride, op.bias.as<T>() + words.begin}, along_depth(rows, dim),
-                    along_depth(weight, dim), {count, words.size(), dim});
+                    along_depth(op.weight, words.begin), {count, words.size(), dim});
       for (Index i = 0; i < count; ++i) {
         T* line = logits + i * stride;
         const Index column = targets[tokens[i]] - words.begin;
@@ -74,7 +71,7 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
       }
 
       if (!directions) return;
-      gemm.multiply({rows, dim}, along_depth(logits, stride), across_depth(weight, dim),
+      gemm.multiply({rows, dim}, along_depth(logits, stride), across_depth(op.weight, words.begin),
                     {count, dim, words.size()});
       for (Index i = 0; i < count; ++i) {
         std::copy_n(rows + i * dim, dim, directions + tokens[i] * dim);

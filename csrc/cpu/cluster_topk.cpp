@@ -5,7 +5,6 @@
 #include "cpu/clusters.h"
 #include "cpu/gemm.h"
 #include "cpu/softmax.h"
-#include "cpu/weight_rows.h"
 
 namespace charcnn {
 namespace {
@@ -98,15 +97,13 @@ class Searcher {
     const int threads = threads_for(context_, size * op_.dim() / 4);
     const Scratch<T> log_probs(size), spare(clusters_.largest, threads);
     const Scratch<T> gathered(std::min(kTaskTokens, op_.tokens()) * op_.dim(), threads);
-    const WeightRows<T> weights(op_.weight, clusters_.largest, threads);
     std::atomic<std::size_t> taken{0};
 
     parallel(threads, [&](const Team& team) {
       run_tasks(team, taken, tasks, [&](const Task& task) {
         const Index* visits = groups.order.data() + groups.starts[task.cluster] + task.part.begin;
         const auto token = [&](Index i) { return token_of[visits[i]]; };
-        read(task, token, weights.read(clusters_.words(task.cluster), team.thread),
-             log_probs.part() + place_of[visits[0]], gathered.part(team.thread),
+        read(task, token, log_probs.part() + place_of[visits[0]], gathered.part(team.thread),
              spare.part(team.thread));
       });
       team.barrier();
@@ -134,15 +131,14 @@ class Searcher {
 
   // Writes the log-probabilities of a cluster's words, a row for each of the task's tokens.
   template <class Tokens>
-  void read(const Task& task, Tokens token, const T* weight, T* output, T* gathered,
-            T* spare) const {
+  void read(const Task& task, Tokens token, T* output, T* gathered, T* spare) const {
     const Range words = clusters_.words(task.cluster);
     const Index dim = op_.dim(), count = task.part.size();
     for (Index i = 0; i < count; ++i) {
       std::copy_n(op_.hidden.as<T>() + token(i) * dim, dim, gathered + i * dim);
     }
     Gemm<T>(context_).multiply({output, words.size(), op_.bias.as<T>() + words.begin},
-                               along_depth(gathered, dim), along_depth(weight, dim),
+                               along_depth(gathered, dim), along_depth(op_.weight, words.begin),
                                {count, words.size(), dim});
     for (Index i = 0; i < count; ++i) {
       T* line = output + i * words.size();

@@ -25,7 +25,7 @@ class Pass {
                                                                                      : 0),
         chunks_(std::max<Index>(1, ceil_div(op.tokens() - borrowed_, kScratchTokens))),
         chunk_tokens_(ceil_div(op.tokens(), chunks_)),
-        products_(context, {op.hidden.as<T>(), op.mask.as<T>(), op.weight.as<T>(), op.bias.as<T>(),
+        products_(context, {op.hidden.as<T>(), op.mask.as<T>(), op.weight, op.bias.as<T>(),
                             op.grad_hidden.as<T>(), op.grad_weight.as<T>(), op.words(), op.dim(),
                             chunk_tokens_, threads_}),
         blocks_(products_.blocks()),
@@ -146,11 +146,11 @@ void full_softmax(const Context& context, const FullSoftmax& op) {
   const bool training = op.grad_hidden.present || op.grad_weight.present || op.grad_bias.present;
   // With fewer tokens, most lanes would stand idle.
   if (!training && op.tokens() > kLanes<float> / 2) return score_targets(context, op);
-  if (op.mask.present && op.mask.dtype == DType::float32 &&
+  if (op.mask.present && op.weight.dtype == DType::float32 &&
       is_worth_skipping(context, op.mask.as<float>(), {op.tokens(), op.words(), op.dim()})) {
     return Pass<float, SparseProjection>(context, op).run();
   }
-  with_element_type(op.weight, [&](auto zero) {
+  with_element_type(op.hidden, [&](auto zero) {
     using T = decltype(zero);
     Pass<T, DenseProjection<T>>(context, op).run();
   });

@@ -16,15 +16,25 @@ constexpr Index kBlockWords = 384;    // depth of one pass over the output
 constexpr Index kBlockColumns = 768;  // at most
 constexpr Index kRunsAhead = 8;       // how far packing fetches ahead
 constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
-constexpr Index kDotRows = 16;  // up to here, packing the right factor costs more than it saves
+// A tile of dot products has enough sums to hide their latency, even in one row.
+constexpr Index kDotRows = kVectorRegisters == 32 ? 4 : 3, kDotColumns = 4;
+constexpr Index kFewRows = 16;  // up to here, packing the right factor costs more than it saves
 
 template <class T>
 struct Exact {
   static constexpr Index kPack = 1;
 
   static Vec<T> multiply_add(Vec<T> sum, Vec<T> a, Vec<T> b) { return sum + a * b; }
-  static Vec<T> load_along(const T* from, Index depth) { return load(from, depth); }
-  static Vec<T> load_across(const T* from, Index, Index lines, Index) { return load(from, lines); }
+
+  template <class Stored>
+  static Vec<T> load_along(const Stored* from, Index depth) {
+    return load_as<T>(from, depth);
+  }
+
+  template <class Stored>
+  static Vec<T> load_across(const Stored* from, Index, Index lines, Index) {
+    return load_as<T>(from, lines);
+  }
 };
 
 #ifdef __AVX512BF16__
@@ -34,13 +44,16 @@ struct Rounded {
 
   static V multiply_add(V sum, V a, V b) { return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b)); }
 
-  static V load_along(const float* from, Index depth) {
-    return V(
-        _mm512_cvtne2ps_pbh(depth > 16 ? load(from + 16, depth - 16) : V{}, load(from, depth)));
+  template <class Stored>
+  static V load_along(const Stored* from, Index depth) {
+    const V upper = depth > 16 ? load_as<float>(from + 16, depth - 16) : V{};
+    return V(_mm512_cvtne2ps_pbh(upper, load_as<float>(from, depth)));
   }
 
-  static V load_across(const float* from, Index stride, Index lines, Index depth) {
-    const V even = load(from, lines), odd = depth > 1 ? load(from + stride, lines) : V{};
+  template <class Stored>
+  static V load_across(const Stored* from, Index stride, Index lines, Index depth) {
+    const V even = load_as<float>(from, lines);
+    const V odd = depth > 1 ? load_as<float>(from + stride, lines) : V{};
     return V(_mm512_cvtne2ps_pbh(zip<1, float>(even, odd), zip<0, float>(even, odd)));
   }
 };
@@ -58,15 +71,15 @@ void with_precision([[maybe_unused]] bool bf16, Body body) {
 
 // Copies a factor as words, a square of vectors at a time, to address(line, word). The stored
 // vectors run along the depth or across it, and are padded with zeros.
-template <class T, class Precision, bool StoreAlongDepth, class Address>
-void repack(const Factor<T> factor, Index lines, Index depth, Address address) {
+template <class T, class Precision, bool StoreAlongDepth, class Stored, class Address>
+void repack(const Factor<Stored> factor, Index lines, Index depth, Address address) {
   constexpr Index lanes = kLanes<T>, pack = Precision::kPack;
   const Index words = ceil_div(depth, pack);
   // The source is read as runs (lines, or words of the depth) of vectors. `whole` promises that a
   // vector is away from the edges, which spares it every test.
   const auto read = [=](auto along, auto whole, Index run,
                         Index at) __attribute__((always_inline)) {
-    const T* from =
+    const Stored* from =
         factor.data + (along ? run * factor.stride + at * pack : run * pack * factor.stride + at);
     for (Index i = 0; i < pack; ++i) {
       __builtin_prefetch(from + kRunsAhead * factor.stride + i * (along ? lanes : factor.stride));
@@ -177,42 +190,56 @@ constexpr auto micro_kernels(std::index_sequence<I...>) {
 }
 
 // With few rows, reading the right factor is the whole cost, so it is read once, where it lies.
-template <class T, int Rows>
-void dot_products(Output<T> output, Factor<T> left, Factor<T> right, Index columns, Index depth) {
-  constexpr int kColumns = kTileVectors;
-  Vec<T> sums[Rows][kColumns] = {};
-  const auto add = [&](Index k, Index count) __attribute__((always_inline)) {
+template <class T, class Stored, int Rows>
+void dot_products(Output<T> output, Factor<T> left, Factor<Stored> right, Index columns,
+                  Index depth) {
+  using Bits = Vec<IntLike<T>>;
+  Vec<T> sums[Rows][kDotColumns] = {};
+  const auto add = [&](Index k, auto read) __attribute__((always_inline)) {
 #pragma GCC unroll 4
-    for (int column = 0; column < kColumns; ++column) {
-      const T* line = right.data + std::min<Index>(column, columns - 1) * right.stride + k;
-      __builtin_prefetch(line + kColumns * right.stride);
-      const Vec<T> values = load(line, count);
+    for (int column = 0; column < kDotColumns; ++column) {
+      const Stored* line = right.data + std::min<Index>(column, columns - 1) * right.stride + k;
+      __builtin_prefetch(line + kDotColumns * right.stride);
+      const Vec<T> values = read(line);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
-        sums[row][column] += values * load(left.data + row * left.stride + k, count);
+        sums[row][column] += values * read(left.data + row * left.stride + k);
       }
     }
   };
+  const auto whole = [](auto* from) { return load_as<T>(from, kLanes<T>); };
   Index k = 0;
-  for (; k + kLanes<T> <= depth; k += kLanes<T>) add(k, kLanes<T>);
-  if (k < depth) add(k, depth - k);
+  for (; k + kLanes<T> <= depth; k += kLanes<T>) add(k, whole);
+  if (k < depth && (kHasMaskedLoads || k == 0)) {
+    add(k, [=](auto* from) { return load_as<T>(from, depth - k); });
+  } else if (k < depth) {
+    // A whole vector that overlaps the last, with zeros in the lanes that are already counted.
+    Bits lanes;
+    for (int lane = 0; lane < kLanes<T>; ++lane) lanes[lane] = lane;
+    const Bits is_new = lanes >= IntLike<T>(k + kLanes<T> - depth);
+    add(depth - kLanes<T>, [=](auto* from) { return Vec<T>(is_new & Bits(whole(from))); });
+  }
 
 #pragma GCC unroll 16
-  for (int i = 0; i < Rows * kColumns; ++i) {
-    const int row = i / kColumns, column = i % kColumns;
+  for (int i = 0; i < Rows * kDotColumns; ++i) {
+    const int row = i / kDotColumns, column = i % kDotColumns;
     if (column >= columns) continue;
     const Output<T> at = output.from(row, column);
     *at.data = sum_lanes<T>(sums[row][column]) + (at.start ? *at.start : 0);
   }
 }
 
-template <class T>
-void multiply_few_rows(Output<T> output, Factor<T> left, Factor<T> right, Extents extents) {
-  static constexpr std::array kernels{dot_products<T, 1>, dot_products<T, 2>, dot_products<T, 3>,
-                                      dot_products<T, 4>};
-  for (Index column = 0; column < extents.columns; column += kTileVectors) {
-    for (Index row = 0; row < extents.rows; row += 4) {
-      kernels[std::min<Index>(extents.rows - row, 4) - 1](output.from(row, column),
+template <class T, class Stored, std::size_t... I>
+constexpr auto dot_kernels(std::index_sequence<I...>) {
+  return std::array{dot_products<T, Stored, I + 1>...};
+}
+
+template <class T, class Stored>
+void multiply_few_rows(Output<T> output, Factor<T> left, Factor<Stored> right, Extents extents) {
+  static constexpr auto kernels = dot_kernels<T, Stored>(std::make_index_sequence<kDotRows>{});
+  for (Index column = 0; column < extents.columns; column += kDotColumns) {
+    for (Index row = 0; row < extents.rows; row += kDotRows) {
+      kernels[std::min(extents.rows - row, kDotRows) - 1](output.from(row, column),
                                                           left.from(row, 0), right.from(column, 0),
                                                           extents.columns - column, extents.depth);
     }
@@ -260,13 +287,15 @@ Index Gemm<T>::packed_size(Index columns, Index depth) const {
 }
 
 template <class T>
-void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns,
+void Gemm<T>::pack(T* packed, Index first_column, AnyFactor right, Index columns,
                    Index depth) const {
   const Index panel_words = words(depth);
   with_precision<T>(bf16_, [&](auto precision) {
-    repack<T, decltype(precision), false>(right, columns, depth, [=](Index line, Index word) {
-      const std::size_t column = first_column + line;
-      return packed + (column / kPanel<T> * panel_words + word) * kPanel<T> + column % kPanel<T>;
+    right.visit<T>([&](auto stored) {
+      repack<T, decltype(precision), false>(stored, columns, depth, [=](Index line, Index word) {
+        const std::size_t column = first_column + line;
+        return packed + (column / kPanel<T> * panel_words + word) * kPanel<T> + column % kPanel<T>;
+      });
     });
   });
 }
@@ -274,7 +303,7 @@ void Gemm<T>::pack(T* packed, Index first_column, Factor<T> right, Index columns
 // At most kBlockWords deep. The tiles of a strip pass over one panel after another, and share the
 // fetching of the next, which may lie beyond L2.
 template <class T>
-void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, Index panel_words,
+void Gemm<T>::multiply_block(Output<T> output, AnyFactor left, const T* panels, Index panel_words,
                              Extents extents) const {
   const Index block_words = words(extents.depth);
   with_precision<T>(bf16_, [&](auto precision) {
@@ -284,12 +313,15 @@ void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, 
 
     for (Index first_row = 0; first_row < extents.rows; first_row += kStripRows) {
       const Index rows = std::min(kStripRows, extents.rows - first_row);
-      Factor<T> strip = left.from(first_row, 0);
-      if (Precision::kPack > 1 || !strip.depth_contiguous) {
+      const AnyFactor rest = left.from(first_row, 0);
+      Factor<T> strip = rest.as<T>();
+      if (Precision::kPack > 1 || !left.depth_contiguous || is_half(left.dtype)) {
         T* buffer = left_buffer<T>();
         constexpr Index stride = kBlockWords + kLanes<T>;
-        repack<T, Precision, true>(strip, rows, extents.depth, [=](Index line, Index word) {
-          return buffer + line * stride + word;
+        rest.visit<T>([&](auto stored) {
+          repack<T, Precision, true>(stored, rows, extents.depth, [=](Index line, Index word) {
+            return buffer + line * stride + word;
+          });
         });
         strip = along_depth(buffer, stride);
       }
@@ -314,7 +346,7 @@ void Gemm<T>::multiply_block(Output<T> output, Factor<T> left, const T* panels, 
 }
 
 template <class T>
-void Gemm<T>::multiply_packed(Output<T> output, Factor<T> left, const T* packed,
+void Gemm<T>::multiply_packed(Output<T> output, AnyFactor left, const T* packed,
                               Extents extents) const {
   const Index pack = bf16_ ? 2 : 1;
   const Index step = piece_size(extents.depth, kBlockWords * pack, pack);
@@ -326,10 +358,10 @@ void Gemm<T>::multiply_packed(Output<T> output, Factor<T> left, const T* packed,
 }
 
 template <class T>
-void Gemm<T>::multiply(Output<T> output, Factor<T> left, Factor<T> right, Extents extents) const {
+void Gemm<T>::multiply(Output<T> output, Factor<T> left, AnyFactor right, Extents extents) const {
   if (extents.rows == 0 || extents.columns == 0) return;
-  if (extents.rows <= kDotRows && left.depth_contiguous && right.depth_contiguous) {
-    return multiply_few_rows(output, left, right, extents);
+  if (extents.rows <= kFewRows && left.depth_contiguous && right.depth_contiguous) {
+    return right.visit<T>([&](auto stored) { multiply_few_rows(output, left, stored, extents); });
   }
   const Index per_word = bf16_ ? 2 : 1;
   const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);

@@ -9,7 +9,7 @@ void matmul(const Context& context, const Matmul& op) {
     using T = decltype(zero);
     const Gemm<T> gemm(context);
     const Factor<T> left{op.left.as<T>(), op.left.shape[1], !op.transpose_left};
-    const Factor<T> right{op.right.as<T>(), op.right.shape[1], op.transpose_right};
+    const AnyFactor right(op.right, op.transpose_right);
     const Output<T> output{op.output.as<T>(), op.columns(), op.bias.as<T>()};
     prefer_huge_pages(op.output.data, op.output.size() * sizeof(T));
 

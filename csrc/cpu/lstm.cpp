@@ -90,9 +90,7 @@ void forward(const Context& context, const LstmForward& op) {
 
   const auto run = [&](const Team& team, const Share<T> share) __attribute__((flatten)) {
     const Index first = share.units.begin, count = share.units.size(), width = share.width;
-    const auto weight = [&](Index gate) {
-      return along_depth(layer.weight.as<T>() + (gate * units + first) * units, units);
-    };
+    const auto weight = [&](Index gate) { return along_depth(layer.weight, gate * units + first); };
     for (Index gate = 0; packs && gate < 4; ++gate) {
       gemm.pack(share.packed, gate * width, weight(gate), count, units);
     }
@@ -142,8 +140,8 @@ void backward(const Context& context, const LstmBackward& op) {
 
   const auto run = [&](const Team& team, const Share<T> share) __attribute__((flatten)) {
     const Index first = share.units.begin, width = share.width;
-    gemm.pack(share.packed, 0, across_depth(layer.weight.as<T>() + first, units),
-              share.units.size(), 4 * units);
+    gemm.pack(share.packed, 0, across_depth(layer.weight, 0).from(first, 0), share.units.size(),
+              4 * units);
 
     for (Index step = op.steps(); step-- > 0;) {
       const bool last = step + 1 == op.steps();

@@ -59,9 +59,9 @@ template <class T>
 void DenseProjection<T>::forward(const Team&, Range rows, Index block, T* output) const {
   const Range outputs = outputs_of(block);
   const Index dim = map_.dim;
-  gemm_.multiply(
-      {output, kStride, map_.bias + outputs.begin}, along_depth(map_.input + rows.begin * dim, dim),
-      along_depth(map_.weight + outputs.begin * dim, dim), {rows.size(), outputs.size(), dim});
+  gemm_.multiply({output, kStride, map_.bias + outputs.begin},
+                 along_depth(map_.input + rows.begin * dim, dim),
+                 along_depth(map_.weight, outputs.begin), {rows.size(), outputs.size(), dim});
 }
 
 template <class T>
@@ -70,7 +70,7 @@ void DenseProjection<T>::backward(const Team& team, Range rows, Index block, T* 
   const Index dim = map_.dim;
   if (map_.grad_input) {
     gemm_.multiply(Output<T>{grad_input_.part(team.thread), dim}.accumulating(),
-                   along_depth(grad, kStride), across_depth(map_.weight + outputs.begin * dim, dim),
+                   along_depth(grad, kStride), across_depth(map_.weight, outputs.begin),
                    {rows.size(), dim, outputs.size()});
   }
   if (map_.grad_weight) {
@@ -120,8 +120,8 @@ const float* SparseProjection::packed_weights(const Team& team, Index block, Ind
   const Range outputs = outputs_of(block), ks = input_.span(tile, map_.dim);
   float* packed = weight_tile_.part(team.thread);
   if (outputs.size() < kStride) std::fill_n(packed, ks.size() * kStride, 0.0f);
-  store_transposed<false>(packed, kStride, map_.weight + outputs.begin * map_.dim + ks.begin,
-                          map_.dim, ks.size(), outputs.size());
+  store_transposed<false>(packed, kStride, weight() + outputs.begin * map_.dim + ks.begin, map_.dim,
+                          ks.size(), outputs.size());
   return packed;
 }
 
@@ -136,7 +136,7 @@ void SparseProjection::forward(const Team& team, Range rows, Index block, float*
   const Index tiles = input_.tiles(map_.dim);
   float bias[kStride] = {};
   std::copy_n(map_.bias + outputs.begin, outputs.size(), bias);
-  Fetch ahead = fetch_rows(map_.weight, block + 1, tiles * rows.size());
+  Fetch ahead = fetch_rows(weight(), block + 1, tiles * rows.size());
   for (Index tile = 0; tile < tiles; ++tile) {
     input_.multiply(tile, Output<float>{output, kStride, bias}.accumulating(tile > 0),
                     packed_weights(team, block, tile), rows.size(), ahead);
@@ -165,7 +165,7 @@ void SparseProjection::backward(const Team& team, Range rows, Index block, float
   }
   if (map_.grad_input) {
     const Index tiles = input_.tiles(dim);
-    Fetch ahead = fetch_rows(map_.weight, block - 1, tiles * rows.size());
+    Fetch ahead = fetch_rows(weight(), block - 1, tiles * rows.size());
     for (Index tile = 0; tile < tiles; ++tile) {
       input_.add_dots(tile, dots(team.thread, tile), grad, packed_weights(team, block, tile),
                       rows.size(), ahead);

@@ -14,7 +14,7 @@ struct Projection {
   const T* input;  // (rows, dim)
   // Optional, likewise. Where it is 0, so is the input, whose gradient is not needed there.
   const T* mask;
-  const T* weight;              // (outputs, dim)
+  Array weight;                 // (outputs, dim); only the dense class takes half precision
   const T* bias;                // (outputs)
   T *grad_input, *grad_weight;  // each optional
   Index outputs, dim;
@@ -65,6 +65,7 @@ class SparseProjection {
   void finish(const Team& team, Range rows) const;
 
  private:
+  const float* weight() const { return map_.weight.as<float>(); }
   const float* packed_weights(const Team& team, Index block, Index tile) const;
   Fetch fetch_rows(const float* matrix, Index block, Index rows) const;
   float* dots(Index thread, Index tile) const {

@@ -59,8 +59,8 @@ void score(const Context& context, const FullSoftmax& op) {
       std::fill_n(sum, columns, T{0});
       for (Index top = words.begin; top < words.end; top += kStripWords) {
         const Index rows = std::min(kStripWords, words.end - top);
-        gemm.multiply_packed({logits, stride}, along_depth(op.weight.as<T>() + top * dim, dim),
-                             hidden.part(), {rows, columns, dim});
+        gemm.multiply_packed({logits, stride}, along_depth(op.weight, top), hidden.part(),
+                             {rows, columns, dim});
         for (Index token = 0; token < tokens; ++token) {
           const std::size_t row = targets[token] - top;
           if (row < std::size_t(rows))
@@ -88,7 +88,7 @@ void score(const Context& context, const FullSoftmax& op) {
 }  // namespace
 
 void score_targets(const Context& context, const FullSoftmax& op) {
-  with_element_type(op.weight, [&](auto zero) { score<decltype(zero)>(context, op); });
+  with_element_type(op.hidden, [&](auto zero) { score<decltype(zero)>(context, op); });
 }
 
 }  // namespace charcnn

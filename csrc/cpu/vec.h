@@ -28,6 +28,9 @@ inline constexpr int kVectorRegisters = 32;
 inline constexpr int kVectorRegisters = 16;
 #endif
 
+// Without them, a part of a vector goes through memory, which takes as long as dozens of loads.
+inline constexpr bool kHasMaskedLoads = kVectorBytes == 64;
+
 template <class T>
 inline constexpr Index kLanes = kVectorBytes / sizeof(T);
 

@@ -65,6 +65,25 @@ def assert_half_is_close(function, inputs, dtype):
         assert (value - truth).norm() <= torch.finfo(dtype).eps * truth.norm()
 
 
+def assert_half_weight_is_read_in_place(function, inputs, weight, dtype):
+    """Results are the float32 ones, rounded once, and no copy of `inputs[weight]` is made."""
+    inputs = [x.to(dtype) for x in inputs]
+    ours = results(function, inputs, dtype)
+
+    # The output gradients are drawn in the outputs' type, so those must be rounded alike.
+    def widened(*xs):
+        outputs = function(*(x.float() for x in xs))
+        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        return tuple(y.to(like.dtype) for y, like in zip(outputs, ours, strict=False))
+
+    torch.testing.assert_close(ours, results(widened, inputs, dtype), rtol=0, atol=0)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        function(*inputs)
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert copied
+    assert list(inputs[weight].shape) not in copied
+
+
 def assert_threads_agree(function, inputs, set_threads):
     """Any thread count gives the same values, and each gives the same bits every time."""
     set_threads(1)

@@ -4,11 +4,14 @@ import torch.nn.functional as F
 from contract import (
     assert_bf16_is_close,
     assert_gradcheck,
+    assert_half_is_close,
+    assert_half_weight_is_read_in_place,
     assert_matches_reference,
     assert_threads_agree,
     strided,
 )
 
+from charcnn_ext.ops.dispatch import widen
 from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
@@ -35,6 +38,16 @@ def test_values_and_gradients(shape):
 
 def test_bf16():
     assert_bf16_is_close(*case(401, 35, 601))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 35, 601), (30, 401, 99)])
+def test_half_precision_weight(shape, dtype):
+    assert_half_weight_is_read_in_place(*case(*shape), 1, dtype)
+    narrow = [x.to(dtype) for x in tensors(*shape)]
+    targets = torch.randint(shape[2], shape[:1])
+    wide = [x.float() for x in narrow]
+    assert torch.equal(full_softmax(*narrow, targets), full_softmax(*wide, targets))
 
 
 def test_gradcheck():
@@ -106,6 +119,11 @@ def dropped_case(tokens, dim, words, kept=0.5):
 @pytest.mark.parametrize("shape", [(5, 9, 7), (64, 64, 1536), (67, 301, 1537), (723, 67, 1501)])
 def test_dropout_mask_changes_no_result(shape, kept):
     assert_matches_reference(*dropped_case(*shape, kept))
+
+
+def test_dropout_mask_with_a_half_precision_weight():
+    function, inputs = dropped_case(70, 70, 1601)
+    assert_half_is_close(lambda x, *rest: function(widen(x), *rest), inputs, torch.bfloat16)
 
 
 def test_dropout_mask_with_bf16_and_threads(set_threads):

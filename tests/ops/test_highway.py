@@ -3,6 +3,7 @@ import torch
 from contract import (
     assert_gradcheck,
     assert_half_is_close,
+    assert_half_weight_is_read_in_place,
     assert_matches_reference,
     assert_nan_like_reference,
     assert_threads_agree,
@@ -55,6 +56,12 @@ def test_nan_propagates(row):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(dtype):
     assert_half_is_close(*case(20, 150, "tanh"), dtype)
+
+
+@cpu_paths
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_weight(dtype):
+    assert_half_weight_is_read_in_place(*case(3, 37), 1, dtype)
 
 
 @cpu_paths

@@ -5,6 +5,7 @@ import torch
 from contract import (
     assert_bf16_is_close,
     assert_gradcheck,
+    assert_half_weight_is_read_in_place,
     assert_matches_reference,
     assert_nan_like_reference,
     assert_threads_agree,
@@ -56,6 +57,20 @@ def test_precision_is_lowered_only_when_asked():
         rounded = x.bfloat16().float() @ weight.bfloat16().float().T
         with torch.autocast("cpu", torch.bfloat16):
             torch.testing.assert_close(linear(x, weight), rounded)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 3, 5), (5, 301, 43), (17, 31, 9), (60, 790, 803)])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_half_precision_weight(shape, dtype, autocast):
+    with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+        assert_half_weight_is_read_in_place(linear, inputs(*shape), 1, dtype)
+
+
+@pytest.mark.parametrize("depth", range(1, 36))
+def test_an_infinite_weight_in_any_lane_stays_infinite(depth):
+    weight = torch.ones(depth, depth).fill_diagonal_(torch.inf)
+    assert linear(torch.ones(2, depth), weight).isposinf().all()
 
 
 def test_gradcheck():

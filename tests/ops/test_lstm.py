@@ -3,6 +3,7 @@ import torch
 from contract import (
     assert_bf16_is_close,
     assert_gradcheck,
+    assert_half_weight_is_read_in_place,
     assert_matches_reference,
     assert_nan_like_reference,
     assert_threads_agree,
@@ -33,6 +34,12 @@ def test_values_and_gradients(shape, shared):
 
 def test_bf16():
     assert_bf16_is_close(*case(6, 20, 201))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [(1, 1, 33), (2, 20, 33), (5, 3, 101)])
+def test_half_precision_weight(shape, dtype):
+    assert_half_weight_is_read_in_place(*case(*shape), 3, dtype)
 
 
 def test_gradcheck():
