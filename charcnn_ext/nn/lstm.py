@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_features
 from charcnn_ext.ops.cudnn_lstm import packed_lstm, padded_lstm
-from charcnn_ext.ops.dispatch import uses_half_precision, uses_kernels
+from charcnn_ext.ops.dispatch import joining, uses_half_precision, uses_kernels
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.ops.lstm import lstm
@@ -90,7 +90,8 @@ class FusedLSTM(nn.LSTM):
             x, cell = self._layer(layer, x, state[0][layer], state[1][layer])
             hiddens.append(x[-1])
             cells.append(cell)
-        return x, (torch.stack(hiddens), torch.stack(cells))
+        with joining():
+            return x, (torch.stack(hiddens), torch.stack(cells))
 
     def _layer(self, layer: int, x: Tensor, hidden: Tensor, cell: Tensor) -> State:
         weights = self._weights(layer)

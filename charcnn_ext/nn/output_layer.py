@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_at_least, check_features, check_integers, check_range
-from charcnn_ext.ops.dispatch import is_exporting
+from charcnn_ext.ops.dispatch import is_exporting, joining
 from charcnn_ext.ops.dropout import masked_dropout
 from charcnn_ext.ops.linear import as_rows
 
@@ -91,7 +91,8 @@ class OutputLayer(nn.Module, ABC):
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k: expected 1 to {self.num_classes}, received {k}")
         parts = [self._topk(rows, k) for rows in self._chunks(hidden)]
-        values, indices = (torch.cat(part) for part in zip(*parts, strict=True))
+        with joining():
+            values, indices = (torch.cat(part) for part in zip(*parts, strict=True))
         return TopK(values.view(*hidden.shape[:-1], k), indices.view(*hidden.shape[:-1], k))
 
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -3,7 +3,7 @@
 import threading
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -133,6 +133,13 @@ def uses_half_kernels(weight: Tensor) -> bool:
 def wants_bf16() -> bool:
     """Whether the caller has asked for bfloat16 products on the CPU."""
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
+
+
+def joining() -> AbstractContextManager:
+    """For `cat` and `stack`, which CPU autocast refuses the half-precision type it does not use."""
+    return (
+        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
+    )
 
 
 def needs_grad(tensor: Tensor) -> bool:

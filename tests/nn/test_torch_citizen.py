@@ -18,6 +18,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from charcnn_ext import FusedCharCNN
+from charcnn_ext.nn import FullSoftmax
 from charcnn_ext.ops import native, reference_backend
 
 
@@ -71,6 +72,22 @@ def test_half_precision_weights(subject, dtype):
     assert {parameter.dtype for parameter in module.parameters()} == {dtype}
     assert first(module(*inputs)).dtype == dtype or hasattr(module, "log_prob")  # may be float32
     assert_near(module, inputs, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_half_precision_weights_under_autocast_to_the_other_type(subject, dtype):
+    module, inputs = subject.build(dtype=dtype), cast(subject.inputs(5, 7), dtype)
+    other = torch.float16 if dtype == torch.bfloat16 else torch.bfloat16
+    ours = results(module, inputs, torch.autocast("cpu", other)(module.forward))
+    for value, expected in zip(ours, results(module, inputs), strict=True):
+        assert (value - expected).norm() <= 2**-4 * expected.norm()
+
+
+def test_topk_of_float16_weights_under_default_autocast():
+    module, hidden = FullSoftmax(8, 50).half(), torch.randn(3, 8).half()
+    with torch.autocast("cpu"):
+        values = module.topk(hidden, 4).values
+    assert_close(values, module.topk(hidden, 4).values)
 
 
 def test_inference_mode(subject):
