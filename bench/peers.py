@@ -55,6 +55,16 @@ def encoders(module: FusedCharCNN) -> dict[str, Callable[[Tensor], Tensor]]:
     }
 
 
+def without_onednn(lstm: nn.LSTM) -> Callable:
+    """oneDNN packs the weights at each call, which a few steps of one sequence do not repay."""
+
+    def call(*arguments):
+        with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+            return lstm(*arguments)
+
+    return call
+
+
 def sharing_words(encode: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
     """The same encoder on the distinct words only."""
 

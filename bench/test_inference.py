@@ -110,6 +110,14 @@ def variants(share=False):
     }
 
 
+def query_variants():
+    """For a few words, also each variant on torch's own LSTM."""
+    native = {f"{name} without oneDNN's LSTM": plain for name, plain in variants().items()}
+    for plain in native.values():
+        plain.lstm = peers.without_onednn(plain.lstm)
+    return variants() | native
+
+
 def fastest(call):
     """The variant that does a small job soonest, so that only it has to do the large one."""
     seconds, candidates = {}, variants()
@@ -169,7 +177,7 @@ def test_next_word_after_a_context(benchmark, length):
 
     sides = {
         name: lambda number, plain=plain: plain.suggest([EOS, *contexts[number]])[1]
-        for name, plain in variants().items()
+        for name, plain in query_variants().items()
     }
     compare(benchmark, ours, sides, calls=20)
 
@@ -185,4 +193,6 @@ def test_next_word_from_a_kept_state(benchmark):
         state = plain.suggest([EOS])[2]
         return lambda number: plain.suggest([words[number]], state)[1]
 
-    compare(benchmark, ours, {name: side(plain) for name, plain in variants().items()}, calls=20)
+    compare(
+        benchmark, ours, {name: side(plain) for name, plain in query_variants().items()}, calls=20
+    )

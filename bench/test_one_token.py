@@ -39,8 +39,8 @@ def test_one_target(benchmark, dtype):
     )
 
 
-def compare_on(benchmark, x, ours, plain):
-    functions = {"eager": plain, "compiled": torch.compile(plain)}
+def compare_on(benchmark, x, ours, plain, **more):
+    functions = {"eager": plain, "compiled": torch.compile(plain), **more}
     sides = {name: lambda _, function=function: function(x) for name, function in functions.items()}
     tolerance = max(1e-4, 4 * torch.finfo(x.dtype).eps)
     compare(benchmark, lambda _: ours(x), sides, calls=20, tolerance=tolerance)
@@ -59,7 +59,10 @@ def test_one_lstm_step(benchmark, dtype):
     module, plain = (kind(650, 650, 2, dtype=dtype) for kind in (FusedLSTM, torch.nn.LSTM))
     plain.requires_grad_(False).load_state_dict(module.requires_grad_(False).state_dict())
     x = torch.randn(1, 1, 650, dtype=dtype)
-    compare_on(benchmark, x, lambda x: module(x)[0], lambda x: plain(x)[0])
+    native = peers.without_onednn(plain)
+    compare_on(
+        benchmark, x, lambda x: module(x)[0], lambda x: plain(x)[0], native=lambda x: native(x)[0]
+    )
 
 
 @every_dtype
