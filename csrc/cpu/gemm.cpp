@@ -365,7 +365,9 @@ void Gemm<T>::multiply(Output<T> output, Factor<T> left, AnyFactor right, Extent
   }
   const Index per_word = bf16_ ? 2 : 1;
   const Index step = piece_size(extents.depth, kBlockWords * per_word, per_word);
-  const Index width = piece_size(extents.columns, kBlockColumns, kPanel<T>);
+  // Wide blocks only spare passes over the left factor, which cost nothing for one strip in place.
+  const bool one_strip = extents.rows <= kStripRows && left.depth_contiguous && !bf16_;
+  const Index width = piece_size(extents.columns, kBlockColumns / (one_strip ? 4 : 1), kPanel<T>);
   T* packed = right_buffer<T>();
   for (Index column = 0; column < extents.columns; column += width) {
     const Index columns = std::min(width, extents.columns - column);
