@@ -76,6 +76,7 @@ function(add_cpu_backend name)
     csrc/cpu/sgd.cpp
     csrc/cpu/sparse.cpp)
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
+  target_precompile_headers(${name} PRIVATE csrc/cpu/parallel.h)
   if(OpenMP_CXX_FOUND)
     target_link_libraries(${name} PRIVATE OpenMP::OpenMP_CXX)
   endif()
