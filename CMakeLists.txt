@@ -63,6 +63,7 @@ function(add_cpu_backend name)
     csrc/cpu/cluster_distribution.cpp
     csrc/cpu/cluster_softmax.cpp
     csrc/cpu/cluster_topk.cpp
+    csrc/cpu/draw.cpp
     csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
     csrc/cpu/gemm.cpp

@@ -21,6 +21,7 @@
 #include "cluster_distribution.h"
 #include "cluster_topk.h"
 #include "cpu/machine.h"
+#include "draw.h"
 #include "dropout.h"
 #include "full_softmax.h"
 #include "linear.h"
@@ -173,6 +174,8 @@ PYBIND11_MODULE(kernels, module) {
   bind(module, "cluster_distribution_forward", cluster_distribution_forward);
   bind(module, "cluster_distribution_backward", cluster_distribution_backward);
   bind(module, "cluster_topk", cluster_topk);
+  bind(module, "draw", draw);
+  bind(module, "cluster_draw", cluster_draw);
   bind(module, "dropout_mask", dropout_mask);
   bind(module, "matmul", matmul);
   bind(module, "full_softmax", full_softmax);

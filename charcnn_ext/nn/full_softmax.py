@@ -1,7 +1,8 @@
 import torch
 from torch import Tensor
 
-from charcnn_ext.nn.output_layer import OutputLayer, draw
+from charcnn_ext.nn.output_layer import OutputLayer
+from charcnn_ext.ops.draw import draw
 from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
 from charcnn_ext.ops.linear import linear
 
@@ -37,4 +38,5 @@ class FullSoftmax(OutputLayer):
         return linear(rows, self.weight, self.bias).log_softmax(1)
 
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
-        return torch.cat([draw(self._log_prob(chunk), generator) for chunk in self._chunks(rows)])
+        logits = (linear(chunk, self.weight, self.bias) for chunk in self._chunks(rows))
+        return torch.cat([draw(chunk, generator) for chunk in logits])

@@ -5,12 +5,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from charcnn_ext.nn.output_layer import OutputLayer, draw
+from charcnn_ext.nn.output_layer import OutputLayer
 from charcnn_ext.ops.checks import check_integers, check_range
 from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
-from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax, logits_by_cluster
+from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
 from charcnn_ext.ops.cluster_topk import cluster_topk
 from charcnn_ext.ops.dispatch import needs_grad, uses_kernels
+from charcnn_ext.ops.draw import cluster_draw, draw
 from charcnn_ext.ops.full_softmax import full_softmax_by_logits
 from charcnn_ext.ops.linear import linear
 
@@ -121,10 +122,8 @@ class HierarchicalSoftmax(OutputLayer):
 
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
         cluster_ids = draw(linear(rows, self.cluster_weight, self.cluster_bias), generator)
-        word_rows = torch.empty_like(cluster_ids)
-        for tokens, first_row, logits in logits_by_cluster(rows, self._second_level(), cluster_ids):
-            word_rows[tokens] = first_row + draw(logits, generator)
-        return self.row_words[word_rows]
+        word_rows = cluster_draw(rows, self._second_level(), cluster_ids, generator)
+        return self.row_words.index_select(0, word_rows)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_clusters={self.num_clusters}, sparse={self.sparse}"

@@ -141,8 +141,3 @@ class OutputLayer(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_classes}"
-
-
-def draw(logits: Tensor, generator: torch.Generator | None) -> Tensor:
-    """One column for each row of logits."""
-    return torch.multinomial(logits.float().softmax(1), 1, generator=generator).squeeze(1)

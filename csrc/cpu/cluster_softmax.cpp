@@ -45,21 +45,17 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
   const int threads = threads_for(context, softmax.hidden.size() * clusters.largest / 4);
   const bool saved = softmax.residuals.present;
   const Index stride = saved ? softmax.residuals.shape[1] : clusters.largest;
-  const Scratch<T> gathered(height * dim, threads), unsaved(saved ? 0 : height * stride, threads);
+  const ClusterProduct<T> product(context, threads, softmax.hidden, op.weight, op.bias);
+  const Scratch<T> unsaved(saved ? 0 : height * stride, threads);
   std::atomic<std::size_t> taken{0};
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
       const Range words = clusters.words(task.cluster);
       const Index first = groups.starts[task.cluster] + task.part.begin, count = task.part.size();
       const Index* tokens = groups.order.data() + first;
-      T* rows = gathered.part(team.thread);
       T* logits = saved ? softmax.residuals.as<T>() + first * stride : unsaved.part(team.thread);
 
-      for (Index i = 0; i < count; ++i) {
-        std::copy_n(softmax.hidden.as<T>() + tokens[i] * dim, dim, rows + i * dim);
-      }
-      gemm.multiply({logits, stride, op.bias.as<T>() + words.begin}, along_depth(rows, dim),
-                    along_depth(op.weight, words.begin), {count, words.size(), dim});
+      product.logits(team, logits, stride, words, task, [=](Index i) { return tokens[i]; });
       for (Index i = 0; i < count; ++i) {
         T* line = logits + i * stride;
         const Index column = targets[tokens[i]] - words.begin;
@@ -71,6 +67,7 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
       }
 
       if (!directions) return;
+      T* rows = product.gathered(team);  // free again
       gemm.multiply({rows, dim}, along_depth(logits, stride), across_depth(op.weight, words.begin),
                     {count, dim, words.size()});
       for (Index i = 0; i < count; ++i) {

@@ -3,7 +3,6 @@
 #include "cluster_topk.h"
 
 #include "cpu/clusters.h"
-#include "cpu/gemm.h"
 #include "cpu/softmax.h"
 
 namespace charcnn {
@@ -96,15 +95,17 @@ class Searcher {
     const std::vector<Task> tasks = groups.tasks();
     const int threads = threads_for(context_, size * op_.dim() / 4);
     const Scratch<T> log_probs(size), spare(clusters_.largest, threads);
-    const Scratch<T> gathered(std::min(kTaskTokens, op_.tokens()) * op_.dim(), threads);
+    const ClusterProduct<T> product(context_, threads, op_.hidden, op_.weight, op_.bias);
     std::atomic<std::size_t> taken{0};
 
     parallel(threads, [&](const Team& team) {
       run_tasks(team, taken, tasks, [&](const Task& task) {
         const Index* visits = groups.order.data() + groups.starts[task.cluster] + task.part.begin;
         const auto token = [&](Index i) { return token_of[visits[i]]; };
-        read(task, token, log_probs.part() + place_of[visits[0]], gathered.part(team.thread),
-             spare.part(team.thread));
+        const Range words = clusters_.words(task.cluster);
+        T* output = log_probs.part() + place_of[visits[0]];
+        product.logits(team, output, words.size(), words, task, token);
+        normalise(task, token, output, spare.part(team.thread));
       });
       team.barrier();
 
@@ -129,18 +130,11 @@ class Searcher {
     return op_.first.as<T>()[token * clusters_.count + cluster];
   }
 
-  // Writes the log-probabilities of a cluster's words, a row for each of the task's tokens.
+  // Turns a cluster's logits into log-probabilities, a row for each of the task's tokens.
   template <class Tokens>
-  void read(const Task& task, Tokens token, T* output, T* gathered, T* spare) const {
+  void normalise(const Task& task, Tokens token, T* output, T* spare) const {
     const Range words = clusters_.words(task.cluster);
-    const Index dim = op_.dim(), count = task.part.size();
-    for (Index i = 0; i < count; ++i) {
-      std::copy_n(op_.hidden.as<T>() + token(i) * dim, dim, gathered + i * dim);
-    }
-    Gemm<T>(context_).multiply({output, words.size(), op_.bias.as<T>() + words.begin},
-                               along_depth(gathered, dim), along_depth(op_.weight, words.begin),
-                               {count, words.size(), dim});
-    for (Index i = 0; i < count; ++i) {
+    for (Index i = 0; i < task.part.size(); ++i) {
       T* line = output + i * words.size();
       const auto [peak, sum] = exponentiate(spare, line, words.size());
       const T best = first(token(i), task.cluster) - std::log(sum);

@@ -5,6 +5,7 @@
 
 #include <atomic>
 
+#include "cpu/gemm.h"
 #include "cpu/parallel.h"
 
 namespace charcnn {
@@ -61,6 +62,39 @@ struct Groups {
     }
     return all;
   }
+};
+
+// A cluster's logits for a task's tokens, whose hidden rows each thread first copies together.
+template <class T>
+class ClusterProduct {
+ public:
+  ClusterProduct(const Context& context, int threads, const Array& hidden, const Array& weight,
+                 const Array& bias)
+      : gemm_(context),
+        hidden_(hidden),
+        weight_(weight),
+        bias_(bias),
+        gathered_(std::min(kTaskTokens, hidden.shape[0]) * hidden.shape[1], threads) {}
+
+  T* gathered(const Team& team) const { return gathered_.part(team.thread); }
+
+  // `token(i)` is the task's ith row of `hidden`.
+  template <class Tokens>
+  void logits(const Team& team, T* output, Index stride, Range words, const Task& task,
+              Tokens token) const {
+    const Index dim = hidden_.shape[1], count = task.part.size();
+    T* rows = gathered(team);
+    for (Index i = 0; i < count; ++i) {
+      std::copy_n(hidden_.as<T>() + token(i) * dim, dim, rows + i * dim);
+    }
+    gemm_.multiply({output, stride, bias_.as<T>() + words.begin}, along_depth(rows, dim),
+                   along_depth(weight_, words.begin), {count, words.size(), dim});
+  }
+
+ private:
+  const Gemm<T> gemm_;
+  const Array &hidden_, &weight_, &bias_;
+  const Scratch<T> gathered_;
 };
 
 template <class Body>

@@ -54,6 +54,51 @@ def test_samples_follow_the_distribution(make):
 
 
 @each_layer
+@pytest.mark.parametrize("reference", [False, True])
+def test_each_row_is_drawn_from_its_own_distribution(make, reference):
+    """By Kolmogorov's statistic, which passes this bound by chance once in a million times."""
+    layer, hidden, count = make(5003), 4 * torch.randn(3, 6), 1500
+    layer.bias.data[1::3] = -torch.inf
+    with reference_backend(reference):
+        draws = layer.sample(hidden.expand(count, 3, 6))
+    for drawn, masses in zip(draws.T, layer.log_prob(hidden).exp(), strict=True):
+        assert masses[drawn].min() > 0
+        gaps = drawn.bincount(minlength=5003) / count - masses
+        for order in (torch.arange(5003), masses.argsort()):
+            assert gaps[order].cumsum(0).abs().max() < 2.7 / count**0.5
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("row", [0, 5002])
+def test_a_certain_word_is_always_drawn(make, dtype, row):
+    layer, hidden = make(5003, dtype=dtype), torch.randn(70, 6, dtype=dtype)
+    layer.bias.data[row] = 1000
+    if isinstance(layer, HierarchicalSoftmax):
+        layer.cluster_bias.data[-1 if row else 0] = 1000
+    assert torch.equal(layer.sample(hidden), layer.predict(hidden))
+
+
+@each_layer
+def test_sampling_compiles_to_one_graph(make):
+    layer, hidden, draws = make(300), torch.randn(40, 6), []
+    for sample in (layer.sample, torch.compile(layer.sample, fullgraph=True, backend="aot_eager")):
+        torch.manual_seed(1)
+        draws.append(torch.stack([sample(hidden), sample(hidden)]))
+    assert torch.equal(*draws)
+    assert not torch.equal(*draws[1])
+
+
+@each_layer
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_nothing_is_drawn_from_nan(make, tokens):
+    layer = make(300)
+    layer.weight.data[:] = torch.nan
+    with pytest.raises(RuntimeError, match="nan"):
+        layer.sample(torch.randn(tokens, 6))
+
+
+@each_layer
 @pytest.mark.parametrize("ignore_index", [-100, 3])
 def test_ignored_targets(make, ignore_index):
     layer, hidden = make(9, ignore_index=ignore_index), torch.randn(3, 6, requires_grad=True)
