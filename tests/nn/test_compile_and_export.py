@@ -59,6 +59,7 @@ def test_opcheck_on_every_op(monkeypatch):
         two_levels = SUBJECTS["hierarchical_softmax"].build()
         results(two_levels, inputs[:1], two_levels.log_prob)
         two_levels.predict(inputs[0])
+        two_levels.sample(inputs[0])
     gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
     recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])
     opcheck(recorder.calls)

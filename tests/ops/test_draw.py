@@ -98,9 +98,3 @@ def test_threads_do_not_change_a_draw(kind, set_threads):
         set_threads(threads)
         draws.append(layer.sample(hidden, torch.Generator().manual_seed(3)).tolist())
     assert draws[0] == draws[1] == draws[2]
-
-
-def test_registration():
-    inputs = cluster_inputs([3, 4], 5, 6)
-    torch.library.opcheck(_cluster_draw, inputs)
-    torch.library.opcheck(_draw, inputs[:2])
