@@ -51,7 +51,7 @@ void forward(const Context& context, const ClusterSoftmaxForward& op) {
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
       const Range words = clusters.words(task.cluster);
-      const Index first = groups.starts[task.cluster] + task.part.begin, count = task.part.size();
+      const Index first = groups.first(task), count = task.part.size();
       const Index* tokens = groups.order.data() + first;
       T* logits = saved ? softmax.residuals.as<T>() + first * stride : unsaved.part(team.thread);
 

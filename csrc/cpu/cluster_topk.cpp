@@ -100,7 +100,7 @@ class Searcher {
 
     parallel(threads, [&](const Team& team) {
       run_tasks(team, taken, tasks, [&](const Task& task) {
-        const Index* visits = groups.order.data() + groups.starts[task.cluster] + task.part.begin;
+        const Index* visits = groups.order.data() + groups.first(task);
         const auto token = [&](Index i) { return token_of[visits[i]]; };
         const Range words = clusters_.words(task.cluster);
         T* output = log_probs.part() + place_of[visits[0]];

@@ -53,6 +53,9 @@ struct Groups {
 
   Range items(Index cluster) const { return {starts[cluster], starts[cluster + 1]}; }
 
+  // Where a task's items begin in `order`.
+  Index first(const Task& task) const { return starts[task.cluster] + task.part.begin; }
+
   // Each cluster's items, at most kTaskTokens at a time.
   std::vector<Task> tasks() const {
     std::vector<Task> all;

@@ -71,7 +71,7 @@ void from_clusters(const Context& context, const ClusterDraw& op) {
   parallel(threads, [&](const Team& team) {
     run_tasks(team, taken, tasks, [&](const Task& task) {
       const Range words = clusters.words(task.cluster);
-      const Index* tokens = groups.order.data() + groups.starts[task.cluster] + task.part.begin;
+      const Index* tokens = groups.order.data() + groups.first(task);
       T* line = scratch.part(team.thread);
       product.logits(team, line, words.size(), words, task, [=](Index i) { return tokens[i]; });
       for (Index i = 0; i < task.part.size(); ++i, line += words.size()) {
