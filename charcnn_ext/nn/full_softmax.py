@@ -2,9 +2,10 @@ import torch
 from torch import Tensor
 
 from charcnn_ext.nn.output_layer import OutputLayer
+from charcnn_ext.ops.dispatch import narrow
 from charcnn_ext.ops.draw import draw
 from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
-from charcnn_ext.ops.linear import linear
+from charcnn_ext.ops.linear import linear, wide_linear
 
 
 class FullSoftmax(OutputLayer):
@@ -37,6 +38,15 @@ class FullSoftmax(OutputLayer):
     def _log_prob(self, rows: Tensor) -> Tensor:
         return linear(rows, self.weight, self.bias).log_softmax(1)
 
+    def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        # By the logits: in half precision, log-probabilities that differ are often rounded to one.
+        logits = wide_linear(rows, self.weight, self.bias)
+        indices = logits.topk(k).indices
+        return narrow(logits, self.weight.dtype).log_softmax(1).gather(1, indices), indices
+
+    def _predict(self, rows: Tensor) -> Tensor:
+        return wide_linear(rows, self.weight, self.bias).max(1).indices  # faster than argmax
+
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
-        logits = (linear(chunk, self.weight, self.bias) for chunk in self._chunks(rows))
+        logits = (wide_linear(chunk, self.weight, self.bias) for chunk in self._chunks(rows))
         return torch.cat([draw(chunk, generator) for chunk in logits])

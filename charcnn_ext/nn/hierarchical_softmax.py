@@ -13,7 +13,7 @@ from charcnn_ext.ops.cluster_topk import cluster_topk
 from charcnn_ext.ops.dispatch import needs_grad, uses_kernels
 from charcnn_ext.ops.draw import cluster_draw, draw
 from charcnn_ext.ops.full_softmax import full_softmax_by_logits
-from charcnn_ext.ops.linear import linear
+from charcnn_ext.ops.linear import wide_linear
 
 
 class HierarchicalSoftmax(OutputLayer):
@@ -103,11 +103,11 @@ class HierarchicalSoftmax(OutputLayer):
 
     def _first_level(self, rows: Tensor) -> Tensor:
         dtype = torch.promote_types(self.weight.dtype, torch.float32)
-        return linear(rows, self.cluster_weight, self.cluster_bias).log_softmax(1, dtype=dtype)
+        return wide_linear(rows, self.cluster_weight, self.cluster_bias).log_softmax(1, dtype=dtype)
 
     def _log_prob(self, rows: Tensor) -> Tensor:
         first = self._first_level(rows)
-        logits = linear(rows, self.weight, self.bias).to(first.dtype)
+        logits = wide_linear(rows, self.weight, self.bias).to(first.dtype)
         layout = Layout(self.offsets, self.row_words, self.word_rows, self.clusters)
         return cluster_distribution(first, logits, layout)
 
@@ -121,7 +121,7 @@ class HierarchicalSoftmax(OutputLayer):
         return cluster_topk(rows, self._first_level(rows), self._second_level(), labels, k)
 
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:
-        cluster_ids = draw(linear(rows, self.cluster_weight, self.cluster_bias), generator)
+        cluster_ids = draw(wide_linear(rows, self.cluster_weight, self.cluster_bias), generator)
         word_rows = cluster_draw(rows, self._second_level(), cluster_ids, generator)
         return self.row_words.index_select(0, word_rows)
 

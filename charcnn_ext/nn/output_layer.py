@@ -101,7 +101,11 @@ class OutputLayer(nn.Module, ABC):
     @torch.no_grad()
     def predict(self, hidden: Tensor) -> Tensor:
         """The most probable class: (...)."""
-        return self.topk(hidden, 1).indices.squeeze(-1)
+        parts = [self._predict(rows) for rows in self._chunks(hidden)]
+        return torch.cat(parts).view(hidden.shape[:-1])
+
+    def _predict(self, rows: Tensor) -> Tensor:
+        return self._topk(rows, 1)[1].squeeze(1)
 
     @torch.no_grad()
     def sample(self, hidden: Tensor, generator: torch.Generator | None = None) -> Tensor:

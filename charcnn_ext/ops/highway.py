@@ -9,7 +9,7 @@ from torch import Tensor
 from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.activation import activate
 from charcnn_ext.ops.dispatch import Launch, widen
-from charcnn_ext.ops.linear import linear, wide_linear
+from charcnn_ext.ops.linear import wide_linear
 
 
 def highway(x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, carry: bool) -> Tensor:
@@ -17,7 +17,7 @@ def highway(x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, car
     if not dispatch.uses_kernels(weight, cuda=True):
         return highway_reference(x, weight, bias, activation, carry)
     wide = widen(x)
-    logits = (wide_linear if dispatch.uses_kernels(weight) else linear)(wide, weight, bias)
+    logits = wide_linear(wide, weight, bias)
     output = _forward(dispatch.narrow(wide, logits.dtype), logits, activation or "none", carry)
     return dispatch.narrow(output, weight.dtype) if x.is_cpu else output
 

@@ -15,7 +15,7 @@ from charcnn_ext.ops.padded import padded_linear
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """F.linear, which is also the reference."""
     if dispatch.uses_kernels(weight):
-        output = dispatch.narrow(wide_linear(as_rows(x), weight, bias), weight.dtype)
+        output = dispatch.narrow(_by_kernel(as_rows(x), weight, bias), weight.dtype)
     elif dispatch.uses_half_kernels(weight):
         output = padded_linear(as_rows(x), weight, bias)
     else:
@@ -24,7 +24,11 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def wide_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """The CPU kernel, whose result is float32 when the weight is of half precision."""
+    """`linear` without rounding the CPU kernel's float32 sums to a half-precision weight's type."""
+    return (_by_kernel if dispatch.uses_kernels(weight) else linear)(rows, weight, bias)
+
+
+def _by_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     bias = None if bias is None else widen(bias)
     return _linear(widen(rows), weight, bias, dispatch.wants_bf16())
 

@@ -211,3 +211,17 @@ def test_nll_with_dropout_is_dropout_then_nll(layer_type, shared_dim):
     torch.testing.assert_close(*(torch.autograd.grad(x, leaves) for x in (actual, expected)))
     layer.eval()
     assert layer.nll(hidden, target, dropout=0.5) == layer.nll(hidden, target)
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("grad", [False, True])
+def test_half_precision_does_not_round_the_ranking(make, dtype, grad):
+    layer, hidden = make(2000, dtype=dtype), torch.randn(500, 6).to(dtype)
+    with torch.set_grad_enabled(grad):
+        values, indices = layer.topk(hidden, 5)
+    torch.testing.assert_close(values, layer.log_prob(hidden).gather(1, indices))
+    best = layer.predict(hidden)
+    exact = layer.double().log_prob(hidden.double())
+    torch.testing.assert_close(exact.gather(1, indices), exact.topk(5).values, rtol=0, atol=1e-5)
+    torch.testing.assert_close(exact[range(500), best], exact.amax(1), rtol=0, atol=1e-5)
