@@ -9,6 +9,7 @@ from collections.abc import Callable
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from charcnn_ext import FusedCharCNN, FusedHighway, HierarchicalSoftmax
 
@@ -101,6 +102,18 @@ class TwoLevelSoftmax(nn.Module):
             layer = self.inner[cluster]
             loss = loss + self.nll(rows, layer.weight, layer.bias, positions)
         return loss
+
+
+def padded_clusters(module: HierarchicalSoftmax) -> tuple[Tensor, Tensor]:
+    """The weight and bias with all clusters of one size, so that each token can gather its own.
+
+    That suits inference only: with gradients it took 2.5 times as long as the loop, for 10 tokens.
+    """
+    sizes = module.offsets.diff().tolist()
+    return (
+        pad_sequence(module.weight.split(sizes), batch_first=True),
+        pad_sequence(module.bias.split(sizes), batch_first=True, padding_value=-torch.inf),
+    )
 
 
 def two_level_log_prob(module: HierarchicalSoftmax, hidden: Tensor) -> Tensor:

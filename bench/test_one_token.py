@@ -30,10 +30,19 @@ def test_one_target(benchmark, dtype):
     module = HierarchicalSoftmax(256, 30_000, dtype=dtype).requires_grad_(False)
     loop = peers.TwoLevelSoftmax(module).requires_grad_(False)
     hidden, targets = torch.randn(1, 256, dtype=dtype), torch.randint(30_000, (1000, 1))
+    weight, bias = peers.padded_clusters(module)
+
+    def gathered(hidden, target):
+        cluster = module.clusters[target]
+        logits = weight.index_select(0, cluster).bmm(hidden[:, :, None])[..., 0] + bias[cluster]
+        first = F.cross_entropy(loop.top(hidden), cluster)
+        return first + F.cross_entropy(logits, loop.positions[target])
+
+    plain = {"loop": loop, "gathered": gathered, "compiled": torch.compile(gathered)}
     compare(
         benchmark,
         lambda call: module(hidden, targets[call]).loss,
-        {"eager": lambda call: loop(hidden, targets[call])},
+        {name: lambda call, f=f: f(hidden, targets[call]) for name, f in plain.items()},
         calls=20,
         tolerance=4 * torch.finfo(dtype).eps,
     )

@@ -2,11 +2,11 @@
 
 from functools import partial
 
+import peers
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import compare
-from torch.nn.utils.rnn import pad_sequence
 
 from charcnn_ext import HierarchicalSoftmax
 from charcnn_ext.nn import FullSoftmax
@@ -45,10 +45,7 @@ def looped(layer, draw, wrap):
 
 
 def gathered(product, layer, draw, wrap):
-    """Each token against its own cluster's weights, which are padded to one size beforehand."""
-    sizes = layer.offsets.diff().tolist()
-    weight = pad_sequence(layer.weight.split(sizes), batch_first=True)
-    bias = pad_sequence(layer.bias.split(sizes), batch_first=True, padding_value=-torch.inf)
+    weight, bias = peers.padded_clusters(layer)
 
     def sample(hidden):
         clusters = draw(F.linear(hidden, layer.cluster_weight, layer.cluster_bias))
