@@ -12,7 +12,7 @@ from torch import Tensor
 from charcnn_ext.ops import dispatch
 from charcnn_ext.ops.cross_entropy import target_log_probs
 from charcnn_ext.ops.dispatch import Launch, needs_grad, widen
-from charcnn_ext.ops.linear import linear
+from charcnn_ext.ops.linear import wide_linear
 from charcnn_ext.ops.padded import padded_product
 
 
@@ -52,7 +52,7 @@ def full_softmax_by_logits(hidden: Tensor, weight: Tensor, bias: Tensor, targets
 
 
 def full_softmax_reference(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
-    logits = linear(hidden, weight, bias)
+    logits = wide_linear(hidden, weight, bias)
     return -F.cross_entropy(logits, targets, ignore_index=-1, reduction="none")
 
 

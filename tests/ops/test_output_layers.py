@@ -225,3 +225,15 @@ def test_half_precision_does_not_round_the_ranking(make, dtype, grad):
     exact = layer.double().log_prob(hidden.double())
     torch.testing.assert_close(exact.gather(1, indices), exact.topk(5).values, rtol=0, atol=1e-5)
     torch.testing.assert_close(exact[range(500), best], exact.amax(1), rtol=0, atol=1e-5)
+
+
+@each_layer
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("grad", [False, True])
+def test_half_precision_does_not_round_the_targets_log_probabilities(make, dtype, grad):
+    layer, hidden = make(2000, dtype=dtype), torch.randn(500, 6).to(dtype)
+    target = torch.randint(2000, (500,))
+    with torch.set_grad_enabled(grad):
+        output = layer(hidden, target).output
+    exact = layer.double()(hidden.double(), target).output
+    torch.testing.assert_close(output.double(), exact, rtol=0, atol=1e-5)
