@@ -112,9 +112,24 @@ class HierarchicalSoftmax(OutputLayer):
         return cluster_distribution(first, logits, layout)
 
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
-        if not uses_kernels(self.weight) or any(map(needs_grad, (rows, *self.parameters()))):
+        if not uses_kernels(self.weight):
             return super()._topk(rows, k)
-        return self.topk_among(rows, k, self.row_words)
+        if not any(map(needs_grad, (rows, *self.parameters()))):
+            return self.topk_among(rows, k, self.row_words)
+        if 4 * k * self.largest_cluster > self.num_classes:  # the whole distribution is as cheap
+            return super()._topk(rows, k)
+        return self._topk_with_gradients(rows, k)
+
+    def _topk_with_gradients(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        """Search without gradients, then score the words that were found as targets."""
+        with torch.no_grad():
+            words = self.topk_among(rows, k, self.row_words)[1]
+        first = self._first_level(rows).gather(1, self.clusters[words])
+        word_rows = self.word_rows[words].flatten()
+        second = cluster_softmax(rows.repeat_interleave(k, 0), self._second_level(), word_rows)
+        # The search's sums can differ from these in the last bit.
+        values, order = (first + second.view_as(first)).sort(descending=True, stable=True)
+        return values, words.gather(1, order)
 
     def topk_among(self, rows: Tensor, k: int, labels: Tensor) -> tuple[Tensor, Tensor]:
         """`topk` among the weight's rows whose label is not -1; on the CPU, without gradients."""

@@ -64,16 +64,18 @@ def test_any_thread_count_gives_the_same_bits(set_threads):
         assert all(map(torch.equal, layer.topk(hidden, 30), serial))
 
 
-def test_improbable_clusters_are_not_read():
-    layer, hidden = frozen_layer([9] * 30), torch.randn(20, 16).double()
+@pytest.mark.parametrize("grad", [False, True])
+def test_improbable_clusters_are_not_read(grad):
+    layer, hidden = frozen_layer([9] * 40), torch.randn(20, 16).double()
     layer.cluster_bias[3:] = -50
     expected = distribution(layer, hidden).topk(8)
     layer.weight[27:] = torch.nan
-    assert_close(tuple(layer.topk(hidden, 8)), tuple(expected))
+    assert_close(tuple(layer.topk(hidden.requires_grad_(grad), 8)), tuple(expected))
 
 
-def test_ties_go_to_the_lower_id():
-    layer = frozen_layer([3] * 40, sharpness=0)
+@pytest.mark.parametrize("grad", [False, True])
+def test_ties_go_to_the_lower_id(grad):
+    layer = frozen_layer([3] * 40, sharpness=0).requires_grad_(grad)
     assert layer.topk(torch.randn(16).double(), 7).indices.tolist() == list(range(7))
 
 
@@ -85,8 +87,9 @@ def test_words_of_no_probability_come_last():
     assert_close(tuple(layer.topk(hidden, 30)), (values[:, :30], indices[:, :30]))
 
 
-def test_nan_stays_in_its_row():
-    layer, hidden = frozen_layer([40] * 30), torch.randn(5, 16).double()
+@pytest.mark.parametrize("grad", [False, True])
+def test_nan_stays_in_its_row(grad):
+    layer, hidden = frozen_layer([40] * 30).requires_grad_(grad), torch.randn(5, 16).double()
     hidden[2, 0] = torch.nan
     values, indices = layer.topk(hidden, 3)
     assert_close(values, distribution(layer, hidden).topk(3).values, equal_nan=True)
@@ -102,3 +105,14 @@ def test_unlabelled_rows_are_left_out_but_keep_their_probability(count):
     assert_close(
         layer.topk_among(hidden, 4, labels), (values, indices.where(values.isfinite(), -1))
     )
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 150])
+@pytest.mark.parametrize("k", [1, 5, 6])
+def test_gradients_are_those_of_the_whole_distribution(tokens, k):
+    layer = frozen_layer([1, 7, 20] * 15, sharpness=3).requires_grad_()
+    hidden = torch.randn(tokens, 16, dtype=torch.float64, requires_grad=True)
+    actual, expected = layer.topk(hidden, k), distribution(layer, hidden).topk(k)
+    assert_close(tuple(actual), tuple(expected), rtol=1e-10, atol=1e-10)
+    leaves, grad = [hidden, *layer.parameters()], torch.randn(tokens, k).double()
+    assert_close(*(torch.autograd.grad(x.values, leaves, grad) for x in (actual, expected)))
