@@ -199,7 +199,8 @@ class NeuralModel(Model):
         inputs, targets = np.insert(ids[:-1], 0, EOS_ID), self.vocabulary.ids(types)[ids]
         log_probs, ends = np.empty(len(ids)), lengths.cumsum()
         starts = ends - lengths
-        order = np.lexsort([ids[np.minimum(starts + i, ends - 1)] for i in (2, 1, 0)])
+        openings = [np.minimum(starts + i, ends - 1) for i in (2, 1, 0)]
+        order = np.lexsort([ids[place] for place in openings])
         for first in range(0, len(order), TILE_TOKENS):
             at, end = (x[order[first : first + TILE_TOKENS]] for x in (starts, ends))
             row, state = np.zeros_like(at), self.network.start_state(1)

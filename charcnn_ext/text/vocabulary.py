@@ -42,7 +42,8 @@ class Vocabulary:
         if min_count is None:
             min_count = 1 if counts[UNK_ID] else 2
         by_count = 2 + np.argsort(-counts[2:], kind="stable")
-        kept = np.r_[EOS_ID, UNK_ID, by_count[counts[by_count] >= min_count]][:max_size]
+        frequent = by_count[counts[by_count] >= min_count]
+        kept = np.r_[EOS_ID, UNK_ID, frequent][:max_size]
         kept_counts = counts[kept]
         kept_counts[UNK_ID] += counts.sum() - kept_counts.sum()
         return cls([types[i] for i in kept.tolist()], kept_counts)
