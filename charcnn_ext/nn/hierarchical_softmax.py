@@ -122,11 +122,12 @@ class HierarchicalSoftmax(OutputLayer):
 
     def _topk_with_gradients(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         """Search without gradients, then score the words that were found as targets."""
+        first_level, clusters = self._first_level(rows), self._second_level()
         with torch.no_grad():
-            words = self.topk_among(rows, k, self.row_words)[1]
-        first = self._first_level(rows).gather(1, self.clusters[words])
+            words = cluster_topk(rows, first_level, clusters, self.row_words, k)[1]
+        first = first_level.gather(1, self.clusters[words])
         word_rows = self.word_rows[words].flatten()
-        second = cluster_softmax(rows.repeat_interleave(k, 0), self._second_level(), word_rows)
+        second = cluster_softmax(rows.repeat_interleave(k, 0), clusters, word_rows)
         # The search's sums can differ from these in the last bit.
         values, order = (first + second.view_as(first)).sort(descending=True, stable=True)
         return values, words.gather(1, order)
