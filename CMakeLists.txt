@@ -67,6 +67,7 @@ function(add_cpu_backend name)
     csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
     csrc/cpu/gemm.cpp
+    csrc/cpu/hierarchical_softmax.cpp
     csrc/cpu/highway.cpp
     csrc/cpu/linear.cpp
     csrc/cpu/lstm.cpp

@@ -24,6 +24,7 @@
 #include "draw.h"
 #include "dropout.h"
 #include "full_softmax.h"
+#include "hierarchical_softmax.h"
 #include "linear.h"
 #include "lstm.h"
 #include "rows.h"
@@ -179,6 +180,7 @@ PYBIND11_MODULE(kernels, module) {
   bind(module, "dropout_mask", dropout_mask);
   bind(module, "matmul", matmul);
   bind(module, "full_softmax", full_softmax);
+  bind(module, "hierarchical_softmax", hierarchical_softmax);
   bind(module, "lstm_forward", lstm_forward);
   bind(module, "lstm_backward", lstm_backward);
   bind(module, "unique_rows", unique_rows);

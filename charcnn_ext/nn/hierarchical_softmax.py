@@ -5,14 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from charcnn_ext.nn.output_layer import OutputLayer
+from charcnn_ext.nn.output_layer import OutputLayer, SoftmaxOutput
 from charcnn_ext.ops.checks import check_integers, check_range
 from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
 from charcnn_ext.ops.cluster_topk import cluster_topk
-from charcnn_ext.ops.dispatch import needs_grad, uses_kernels
+from charcnn_ext.ops.dispatch import needs_grad, uses_kernels, wants_bf16, widen
 from charcnn_ext.ops.draw import cluster_draw, draw
 from charcnn_ext.ops.full_softmax import full_softmax_by_logits
+from charcnn_ext.ops.hierarchical_softmax import hierarchical_softmax
 from charcnn_ext.ops.linear import wide_linear
 
 
@@ -91,6 +92,27 @@ class HierarchicalSoftmax(OutputLayer):
             self._assignment = assignment.to(torch.int64, copy=True)
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._index_clusters()
+
+    def forward(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput:
+        return self._in_one_call(hidden, target) or super().forward(hidden, target)
+
+    def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
+        both = self._in_one_call(hidden, target)
+        return both.output if both else super().target_log_prob(hidden, target)
+
+    def _in_one_call(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput | None:
+        """`forward`, if it is on the CPU and needs no gradient."""
+        tensors = self.cluster_weight, self.cluster_bias, self.weight, self.bias
+        if not uses_kernels(hidden) or any(map(needs_grad, (hidden, *tensors))):
+            return None
+        rows, targets = self._flat(hidden, target)
+        cluster_weight, cluster_bias, weight, bias = tensors
+        levels = cluster_weight, widen(cluster_bias), weight, widen(bias)
+        layout = self.offsets, self.word_rows, self.clusters
+        output, loss = hierarchical_softmax(
+            widen(rows), targets, *levels, *layout, self.ignore_index, wants_bf16()
+        )
+        return SoftmaxOutput(output if target.dim() == 1 else output.view(target.shape), loss)
 
     def _second_level(self) -> Clusters:
         return Clusters(self.weight, self.bias, self.offsets, self.largest_cluster)

@@ -129,15 +129,19 @@ class OutputLayer(nn.Module, ABC):
         """The rows, few enough at a time that their whole distributions fit in memory."""
         return self._rows(hidden).split(max(1, _LOG_PROBS_AT_ONCE // self.num_classes))
 
-    def _checked(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Hidden rows, flat targets with 0 for the ignored ones, and which those are."""
+    def _flat(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+        """Hidden rows, and one int64 target for each."""
         rows = self._rows(hidden)
         check_integers(target, "target")
         if target.shape != hidden.shape[:-1]:
             raise ValueError(
                 f"target: expected shape {tuple(hidden.shape[:-1])}, received {tuple(target.shape)}"
             )
-        targets = target.reshape(-1).long()
+        return rows, target.flatten().long()
+
+    def _checked(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Hidden rows, flat targets with 0 for the ignored ones, and which those are."""
+        rows, targets = self._flat(hidden, target)
         ignored = targets == self.ignore_index
         targets = targets.masked_fill(ignored, 0)
         check_range(targets, "target", self.num_classes)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from charcnn_ext.ops import native
 
@@ -92,13 +93,14 @@ def is_exporting() -> bool:
 def _wants_reference() -> bool:
     """Exported and traced programs get the reference, so that they run without this package.
 
-    So do torch.func's transforms, for which the kernels have no rules.
+    So do torch.func's transforms and forward-mode derivatives, for which the kernels have no rules.
     """
     return (
         _choice.reference
         or is_exporting()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
     )
 
 

@@ -60,6 +60,7 @@ def test_opcheck_on_every_op(monkeypatch):
         results(two_levels, inputs[:1], two_levels.log_prob)
         two_levels.predict(inputs[0])
         two_levels.sample(inputs[0])
+        two_levels.requires_grad_(False)(*inputs)
     gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
     recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])
     opcheck(recorder.calls)
@@ -88,6 +89,20 @@ def test_one_graph_serves_every_shape(name):
     with torch.compiler.set_stance("fail_on_recompile"):
         for inputs in (subject.inputs(*size) for size in SIZES):
             assert_close(results(module, inputs, compiled), results(module, inputs))
+
+
+@pytest.mark.parametrize("name", SUBJECTS)
+@torch._dynamo.config.patch(allow_rnn=True)
+@torch.no_grad()
+def test_one_graph_serves_inference(name):
+    subject, backend = SUBJECTS[name], CompileCounterWithBackend("aot_eager")
+    module = subject.build()
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend=backend)
+    compiled(*subject.inputs(5, 7))
+    assert "charcnn." in backend.graphs[-1].code
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for inputs in (subject.inputs(*size) for size in SIZES):
+            assert_close(compiled(*inputs), module(*inputs))
 
 
 def test_distinct_words_neither_break_nor_recompile_a_static_graph():

@@ -282,6 +282,20 @@ def test_torch_func_grad(subject):
     assert_close(list(grads.values()), results(module, inputs)[1 : 1 + len(grads)])
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")  # torch's own, on its first dual tensor
+def test_forward_mode_derivative(subject):
+    module, inputs = subject.build().double(), cast(subject.inputs(3, 5), torch.float64)
+    names, values = zip(*module.named_parameters(), strict=True)
+
+    def function(*values):
+        parameters = dict(zip(names, values, strict=True))
+        return first(torch.func.functional_call(module, parameters, inputs))
+
+    assert torch.autograd.gradcheck(
+        function, values, check_forward_ad=True, check_backward_ad=False, fast_mode=True
+    )
+
+
 def test_vmap():
     module, ids = SUBJECTS["char_cnn"].build(), words(3, 5, 7)
     assert_close(torch.vmap(module)(ids), module(ids))

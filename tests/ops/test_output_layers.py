@@ -128,8 +128,9 @@ def test_empty_batch(make):
         ([0], ValueError, r"expected shape \(2,\), received \(1,\)"),
     ],
 )
-def test_bad_targets(make, target, error, message):
-    with pytest.raises(error, match=message):
+@pytest.mark.parametrize("grad", [False, True])
+def test_bad_targets(make, target, error, message, grad):
+    with pytest.raises(error, match=message), torch.set_grad_enabled(grad):
         make(9)(torch.randn(2, 6), torch.tensor(target))
 
 
