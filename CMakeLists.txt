@@ -71,6 +71,7 @@ function(add_cpu_backend name)
     csrc/cpu/highway.cpp
     csrc/cpu/linear.cpp
     csrc/cpu/lstm.cpp
+    csrc/cpu/lstm_stack.cpp
     csrc/cpu/machine.cpp
     csrc/cpu/projection.cpp
     csrc/cpu/rows.cpp

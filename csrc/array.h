@@ -42,6 +42,12 @@ struct Array {
   }
 };
 
+inline Array array_at(void* data, DType dtype, std::initializer_list<Index> shape) {
+  Array array{data, true, dtype};
+  for (const Index extent : shape) array.shape[array.rank++] = extent;
+  return array;
+}
+
 // Scratch memory on the device, from the caller's allocator. It is aligned to 16 bytes, and stays
 // valid for the work that this call puts on the stream.
 struct Workspace {
@@ -58,6 +64,14 @@ struct Context {
   Workspace workspace;
 #endif
 };
+
+// How one kernel calls another.
+template <class Arguments>
+void checked(void (*kernel)(const Context&, const Arguments&), const Context& context,
+             const Arguments& arguments) {
+  arguments.check();
+  kernel(context, arguments);
+}
 
 inline std::string describe(DType dtype, const Index* shape, int rank) {
   std::string text = std::string(kDTypeNames[static_cast<int>(dtype)]) + " of shape (";

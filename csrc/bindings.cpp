@@ -27,6 +27,7 @@
 #include "hierarchical_softmax.h"
 #include "linear.h"
 #include "lstm.h"
+#include "lstm_stack.h"
 #include "rows.h"
 #endif
 
@@ -183,6 +184,7 @@ PYBIND11_MODULE(kernels, module) {
   bind(module, "hierarchical_softmax", hierarchical_softmax);
   bind(module, "lstm_forward", lstm_forward);
   bind(module, "lstm_backward", lstm_backward);
+  bind(module, "lstm_stack", lstm_stack);
   bind(module, "unique_rows", unique_rows);
   bind(module, "sum_rows", sum_rows);
   bind(module, "squared_norm", squared_norm);

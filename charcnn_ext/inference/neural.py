@@ -19,6 +19,7 @@ from charcnn_ext.models.context import State
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.nn import FullSoftmax, FusedLSTM
 from charcnn_ext.ops import unique_rows
+from charcnn_ext.ops.dispatch import without_autocast
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 
@@ -68,7 +69,7 @@ def frozen[Method: Callable[..., Any]](method: Method) -> Method:
 
     @wraps(method)
     def run(self: "NeuralModel", *arguments: Any, **options: Any) -> Any:
-        with torch.inference_mode(), torch.autocast(self.device.type, enabled=False):
+        with torch.inference_mode(), without_autocast(self.device.type):
             return method(self, *arguments, **options)
 
     return cast(Method, run)

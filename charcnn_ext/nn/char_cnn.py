@@ -201,7 +201,8 @@ class FusedCharCNN(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         words = self._as_words(ids)
         only_pools = self.projection is None and len(self.highway.layers) == 0
-        if not uses_kernels(words) or self._dropout():
+        one_word = not torch.compiler.is_compiling() and words.shape[0] == 1
+        if not uses_kernels(words) or self._dropout() or one_word:
             # The gradient needs the pooled vectors, and the caller may write into the result.
             vectors = self.pool(words).clone() if only_pools else self.encode(words)
         elif only_pools:

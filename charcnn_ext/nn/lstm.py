@@ -5,13 +5,12 @@ from torch import Tensor, nn
 
 from charcnn_ext.ops.checks import check_features
 from charcnn_ext.ops.cudnn_lstm import packed_lstm, padded_lstm
-from charcnn_ext.ops.dispatch import joining, uses_half_precision, uses_kernels
+from charcnn_ext.ops.dispatch import joining, needs_grad, uses_half_precision, uses_kernels
 from charcnn_ext.ops.dropout import dropout
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.ops.lstm import lstm
+from charcnn_ext.ops.lstm_stack import State, lstm_stack
 from charcnn_ext.ops.resident_lstm import is_resident, resident_lstm
-
-State = tuple[Tensor, Tensor]  # hidden and cell, each (layers, batch, units)
 
 
 def _lowered(x: Tensor) -> Tensor:
@@ -61,7 +60,7 @@ class FusedLSTM(nn.LSTM):
         own_dropout = self.training and (self.weight_dropout or self.variational)
         if not (own_dropout or uses_half_precision(weight)):
             return super().forward(_lowered(x), state)
-        return self._stack(lambda h, c: self._layer(0, x, h, c), shape[1], state)
+        return self._stack(lambda h, c: self._layer(0, x, h, c), state or self._zeros(shape[1]))
 
     def input_gates(self, x: Tensor, layer: int = 0) -> Tensor:
         """The input's share of a layer's gates, which a frozen model can keep for each word."""
@@ -73,16 +72,23 @@ class FusedLSTM(nn.LSTM):
     ) -> tuple[Tensor, State]:
         """The forward pass from the first layer's `input_gates`."""
         shape = self._check_shapes(gates, index, state)
-        return self._stack(
-            lambda h, c: lstm(gates, index, h, c, self._recurrent_weight(0)), shape[1], state
-        )
+        state = state or self._zeros(shape[1])
+        drops = self.training and (self.dropout or self.weight_dropout)
+        if not drops and not needs_grad(gates) and uses_kernels(gates):
+            weights = [self._recurrent_weight(0)]
+            for layer in range(1, self.num_layers):
+                weights += self._weights(layer)
+            if not any(map(needs_grad, (*state, *weights))):
+                return lstm_stack(gates, index, state, weights)
+        return self._stack(lambda h, c: lstm(gates, index, h, c, self._recurrent_weight(0)), state)
+
+    def _zeros(self, batch: int) -> State:
+        zeros = self._weights(0)[0].new_zeros(self.num_layers, batch, self.hidden_size)
+        return zeros, zeros
 
     def _stack(
-        self, first_layer: Callable[[Tensor, Tensor], State], batch: int, state: State | None
+        self, first_layer: Callable[[Tensor, Tensor], State], state: State
     ) -> tuple[Tensor, State]:
-        if state is None:
-            zeros = self._weights(0)[0].new_zeros(self.num_layers, batch, self.hidden_size)
-            state = zeros, zeros
         x, cell = first_layer(state[0][0], state[1][0])
         hiddens, cells = [x[-1]], [cell]
         for layer in range(1, self.num_layers):

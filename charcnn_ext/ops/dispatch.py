@@ -137,11 +137,16 @@ def wants_bf16() -> bool:
     return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.bfloat16
 
 
+def without_autocast(device_type: str) -> AbstractContextManager:
+    """Enters torch's context only if that changes anything, since it costs tens of microseconds."""
+    if torch.is_autocast_enabled(device_type):
+        return torch.autocast(device_type, enabled=False)
+    return nullcontext()
+
+
 def joining() -> AbstractContextManager:
     """For `cat` and `stack`, which CPU autocast refuses the half-precision type it does not use."""
-    return (
-        torch.autocast("cpu", enabled=False) if torch.is_autocast_enabled("cpu") else nullcontext()
-    )
+    return without_autocast("cpu")
 
 
 def needs_grad(tensor: Tensor) -> bool:

@@ -8,12 +8,6 @@ namespace charcnn {
 namespace {
 
 template <class T>
-Array viewed_like(Array array, std::vector<T>& values) {
-  array.data = values.data();
-  return array;
-}
-
-template <class T>
 void run(const Context& context, const HierarchicalSoftmax& op) {
   std::vector<Index> clusters(op.tokens(), -1), rows(op.tokens(), -1);
   Index counted = 0;
@@ -31,15 +25,13 @@ void run(const Context& context, const HierarchicalSoftmax& op) {
   first.hidden = op.hidden;
   first.weight = op.cluster_weight;
   first.bias = op.cluster_bias;
-  first.targets = viewed_like(op.targets, clusters);
-  first.log_probs = viewed_like(op.log_probs, cluster_log_probs);
-  first.check();
-  full_softmax(context, first);
+  first.targets = array_at(clusters.data(), DType::int64, {op.tokens()});
+  first.log_probs = array_at(cluster_log_probs.data(), op.hidden.dtype, {op.tokens()});
+  checked(full_softmax, context, first);
 
-  const ClusterSoftmax softmax{op.hidden, op.offsets, viewed_like(op.targets, rows), {}};
-  const ClusterSoftmaxForward second{softmax, op.weight, op.bias, op.log_probs, {}, 0};
-  second.check();
-  cluster_softmax_forward(context, second);
+  const Array targets = array_at(rows.data(), DType::int64, {op.tokens()});
+  const ClusterSoftmax second{op.hidden, op.offsets, targets, {}};
+  checked(cluster_softmax_forward, context, {second, op.weight, op.bias, op.log_probs, {}, 0});
 
   double sum = 0;
   for (Index token = 0; token < op.tokens(); ++token) {
