@@ -143,6 +143,43 @@ def two_level_topk(module: HierarchicalSoftmax, hidden: Tensor, k: int) -> tuple
     return values, indices
 
 
+def gathering_topk(
+    module: HierarchicalSoftmax, k: int
+) -> Callable[[Tensor], tuple[Tensor, Tensor]]:
+    """The same search, in which each token gathers its clusters' weights in compiled code."""
+    weight, bias = padded_clusters(module)
+    words = pad_sequence(module.row_words.split(module.offsets.diff().tolist()), batch_first=True)
+
+    @torch.compile(dynamic=False)
+    def first_level(hidden):
+        first = F.linear(hidden, module.cluster_weight, module.cluster_bias).log_softmax(1)
+        return first.sort(descending=True)
+
+    @torch.compile(dynamic=True)
+    def visit(hidden, clusters, first, values, indices):
+        logits = (weight[clusters] * hidden[:, None, None]).sum(3) + bias[clusters]
+        log_probs = logits.log_softmax(2) + first[..., None]
+        values, best = torch.cat([values, log_probs.flatten(1)], 1).topk(k)
+        return values, torch.cat([indices, words[clusters].flatten(1)], 1).gather(1, best)
+
+    def search(hidden):
+        first, order = first_level(hidden)
+        values = first.new_full((len(hidden), k), -torch.inf)
+        indices = torch.zeros_like(values, dtype=torch.int64)
+        values, indices = visit(hidden, order[:, :1], first[:, :1], values, indices)
+        done = 1
+        while (hopes := first[:, done : 4 * done + 1] >= values[:, -1:]).any():
+            tokens = hopes[:, 0].nonzero().flatten()
+            ranks = slice(done, done + int(hopes.sum(1).max()))
+            values[tokens], indices[tokens] = visit(
+                *(x[tokens] for x in (hidden, order[:, ranks], first[:, ranks], values, indices))
+            )
+            done = ranks.stop
+        return values, indices
+
+    return search
+
+
 def _nll(hidden: Tensor, weight: Tensor, bias: Tensor, target: Tensor) -> Tensor:
     return F.cross_entropy(F.linear(hidden, weight, bias), target, reduction="sum")
 

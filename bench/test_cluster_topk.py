@@ -66,6 +66,9 @@ def test_topk(benchmark, trained, k, tokens):
         for name, f in whole_distributions(layer).items()
     }
     plain["search"] = lambda hidden: peers.two_level_topk(layer, hidden, k)[0]
+    if tokens == 1 or (trained and k <= 10):  # in the other cases it would gather tens of gigabytes
+        gathering = peers.gathering_topk(layer, k)
+        plain["gathering search"] = lambda hidden: gathering(hidden)[0]
     timed(benchmark, lambda hidden: layer.topk(hidden, k).values, plain, states, tokens)
 
 
