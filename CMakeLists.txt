@@ -62,7 +62,6 @@ function(add_cpu_backend name)
     csrc/cpu/char_conv.cpp
     csrc/cpu/cluster_distribution.cpp
     csrc/cpu/cluster_softmax.cpp
-    csrc/cpu/cluster_topk.cpp
     csrc/cpu/draw.cpp
     csrc/cpu/dropout.cpp
     csrc/cpu/full_softmax.cpp
@@ -77,7 +76,8 @@ function(add_cpu_backend name)
     csrc/cpu/rows.cpp
     csrc/cpu/scoring.cpp
     csrc/cpu/sgd.cpp
-    csrc/cpu/sparse.cpp)
+    csrc/cpu/sparse.cpp
+    csrc/cpu/topk.cpp)
   target_compile_options(${name} PRIVATE -ffp-contract=fast ${ARGN})
   target_precompile_headers(${name} PRIVATE csrc/cpu/parallel.h)
   if(OpenMP_CXX_FOUND)

@@ -13,6 +13,7 @@ import torch
 from harness import compare
 
 from charcnn_ext import load
+from charcnn_ext.inference.model import Model
 from charcnn_ext.inference.neural import NeuralModel
 from charcnn_ext.inference.sampling import Sampler
 
@@ -20,10 +21,14 @@ FOLDER = os.environ.get("CHARCNN_BENCH_MODEL")
 pytestmark = pytest.mark.skipif(not FOLDER, reason="CHARCNN_BENCH_MODEL names no model")
 
 
+class WholeDistribution(NeuralModel):
+    best_next, draw_next = Model.best_next, Model.draw_next
+
+
 @cache
 def setting():
     lm = load(FOLDER)
-    whole = NeuralModel(lm.network)
+    whole = WholeDistribution(lm.network)
     whole.warm_up()
     return lm, whole, lm.generate(sentences=400, max_words=5, seed=0).split("\n")
 

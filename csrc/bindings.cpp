@@ -19,7 +19,6 @@
 #include "resident_lstm.h"
 #else
 #include "cluster_distribution.h"
-#include "cluster_topk.h"
 #include "cpu/machine.h"
 #include "draw.h"
 #include "dropout.h"
@@ -29,6 +28,7 @@
 #include "lstm.h"
 #include "lstm_stack.h"
 #include "rows.h"
+#include "topk.h"
 #endif
 
 namespace py = pybind11;
@@ -175,6 +175,7 @@ PYBIND11_MODULE(kernels, module) {
 #else
   bind(module, "cluster_distribution_forward", cluster_distribution_forward);
   bind(module, "cluster_distribution_backward", cluster_distribution_backward);
+  bind(module, "topk", topk);
   bind(module, "cluster_topk", cluster_topk);
   bind(module, "draw", draw);
   bind(module, "cluster_draw", cluster_draw);

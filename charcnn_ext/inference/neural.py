@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable
-from functools import wraps
+from functools import cached_property, wraps
 from itertools import batched
 from typing import Any, cast
 
@@ -13,13 +13,13 @@ from tqdm import tqdm
 
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.inference.model import Model, as_strings, normalise
-from charcnn_ext.inference.sampling import best
+from charcnn_ext.inference.sampling import Sampler, best, check_k
 from charcnn_ext.inference.word_cache import WordCache
 from charcnn_ext.models.context import State
 from charcnn_ext.models.neural import LanguageModel
-from charcnn_ext.nn import FullSoftmax, FusedLSTM
+from charcnn_ext.nn import FullSoftmax, FusedLSTM, HierarchicalSoftmax
 from charcnn_ext.ops import unique_rows
-from charcnn_ext.ops.dispatch import without_autocast
+from charcnn_ext.ops.dispatch import uses_kernels, without_autocast
 from charcnn_ext.ops.linear import linear
 from charcnn_ext.text import EOS, EOS_ID, IGNORE, UNK_ID
 
@@ -243,6 +243,40 @@ class NeuralModel(Model):
     @frozen
     def next_log_probs(self, memory: Memory) -> np.ndarray:
         return self.network.output.log_prob(memory[0]).cpu().numpy()
+
+    @frozen
+    def best_next(
+        self, memory: Memory, k: int, allowed: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        if not uses_kernels(memory[0]):
+            return super().best_next(memory, k, allowed)
+        check_k(k)
+        labels = self._known_labels if allowed is self.known else self._labels(allowed)
+        found = self.network.output.topk_among(memory[0][None], min(k, len(allowed)), labels)
+        log_probs, ids = (part.numpy()[0] for part in found)
+        finite = np.isfinite(log_probs)
+        return ids[finite], log_probs[finite]
+
+    def draw_next(self, memory: Memory, sampler: Sampler, rng: np.random.Generator) -> int:
+        if not (k := 1 if sampler.temperature == 0 else sampler.top_k):
+            return super().draw_next(memory, sampler, rng)
+        ids, log_probs = self.best_next(memory, k, self.known)
+        return int(ids[sampler.draw(log_probs, rng)])
+
+    @cached_property
+    def _row_words(self) -> np.ndarray:
+        """The word of each row of the softmax's weight."""
+        output = self.network.output
+        if isinstance(output, HierarchicalSoftmax):
+            return output.row_words.numpy()
+        return np.arange(output.num_classes)
+
+    @cached_property
+    def _known_labels(self) -> Tensor:
+        return self._labels(self.known)
+
+    def _labels(self, allowed: np.ndarray) -> Tensor:
+        return torch.from_numpy(np.where(allowed[self._row_words], self._row_words, -1))
 
     def hidden_states(self, sentence: str) -> Tensor:
         return torch.cat(self._hidden_tiles(self.text.words(sentence)))[1:]

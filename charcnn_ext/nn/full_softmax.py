@@ -2,10 +2,11 @@ import torch
 from torch import Tensor
 
 from charcnn_ext.nn.output_layer import OutputLayer
-from charcnn_ext.ops.dispatch import narrow
+from charcnn_ext.ops.dispatch import narrow, needs_grad, uses_kernels
 from charcnn_ext.ops.draw import draw
 from charcnn_ext.ops.full_softmax import full_softmax, full_softmax_nll
 from charcnn_ext.ops.linear import linear, wide_linear
+from charcnn_ext.ops.topk import topk
 
 
 class FullSoftmax(OutputLayer):
@@ -39,10 +40,18 @@ class FullSoftmax(OutputLayer):
         return linear(rows, self.weight, self.bias).log_softmax(1)
 
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
+        weight, bias = self.weight, self.bias
+        few = 32 * k <= self.num_classes  # torch sorts many words as fast
+        if few and uses_kernels(weight) and not any(map(needs_grad, (rows, weight, bias))):
+            values, indices = topk(rows, weight, bias, None, k)
+            return narrow(values, weight.dtype), indices
         # By the logits: in half precision, log-probabilities that differ are often rounded to one.
-        logits = wide_linear(rows, self.weight, self.bias)
+        logits = wide_linear(rows, weight, bias)
         indices = logits.topk(k).indices
-        return narrow(logits, self.weight.dtype).log_softmax(1).gather(1, indices), indices
+        return narrow(logits, weight.dtype).log_softmax(1).gather(1, indices), indices
+
+    def topk_among(self, rows: Tensor, k: int, labels: Tensor) -> tuple[Tensor, Tensor]:
+        return topk(rows, self.weight, self.bias, labels, k)
 
     def _predict(self, rows: Tensor) -> Tensor:
         return wide_linear(rows, self.weight, self.bias).max(1).indices  # faster than argmax

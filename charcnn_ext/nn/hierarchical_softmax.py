@@ -9,12 +9,12 @@ from charcnn_ext.nn.output_layer import OutputLayer, SoftmaxOutput
 from charcnn_ext.ops.checks import check_integers, check_range
 from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
-from charcnn_ext.ops.cluster_topk import cluster_topk
 from charcnn_ext.ops.dispatch import needs_grad, uses_kernels, wants_bf16, widen
 from charcnn_ext.ops.draw import cluster_draw, draw
 from charcnn_ext.ops.full_softmax import full_softmax_by_logits
 from charcnn_ext.ops.hierarchical_softmax import hierarchical_softmax
 from charcnn_ext.ops.linear import wide_linear
+from charcnn_ext.ops.topk import cluster_topk
 
 
 class HierarchicalSoftmax(OutputLayer):
@@ -155,7 +155,6 @@ class HierarchicalSoftmax(OutputLayer):
         return values, words.gather(1, order)
 
     def topk_among(self, rows: Tensor, k: int, labels: Tensor) -> tuple[Tensor, Tensor]:
-        """`topk` among the weight's rows whose label is not -1; on the CPU, without gradients."""
         return cluster_topk(rows, self._first_level(rows), self._second_level(), labels, k)
 
     def _sample(self, rows: Tensor, generator: torch.Generator | None) -> Tensor:

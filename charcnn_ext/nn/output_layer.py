@@ -1,6 +1,7 @@
 """What the two softmaxes have in common."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,13 @@ class SoftmaxOutput(NamedTuple):
 class TopK(NamedTuple):
     values: Tensor  # log-probabilities, highest first
     indices: Tensor
+
+
+def _joined(parts: Sequence[Tensor], shape: tuple[int, ...]) -> Tensor:
+    """Makes no call to torch that is not needed, since on one token those are much of the time."""
+    with joining():
+        whole = parts[0] if len(parts) == 1 else torch.cat(list(parts))
+    return whole if whole.dim() == len(shape) else whole.view(shape)
 
 
 class OutputLayer(nn.Module, ABC):
@@ -91,9 +99,7 @@ class OutputLayer(nn.Module, ABC):
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k: expected 1 to {self.num_classes}, received {k}")
         parts = [self._topk(rows, k) for rows in self._chunks(hidden)]
-        with joining():
-            values, indices = (torch.cat(part) for part in zip(*parts, strict=True))
-        return TopK(values.view(*hidden.shape[:-1], k), indices.view(*hidden.shape[:-1], k))
+        return TopK(*(_joined(part, (*hidden.shape[:-1], k)) for part in zip(*parts, strict=True)))
 
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         return self._log_prob(rows).topk(k)
@@ -101,8 +107,7 @@ class OutputLayer(nn.Module, ABC):
     @torch.no_grad()
     def predict(self, hidden: Tensor) -> Tensor:
         """The most probable class: (...)."""
-        parts = [self._predict(rows) for rows in self._chunks(hidden)]
-        return torch.cat(parts).view(hidden.shape[:-1])
+        return _joined([self._predict(rows) for rows in self._chunks(hidden)], hidden.shape[:-1])
 
     def _predict(self, rows: Tensor) -> Tensor:
         return self._topk(rows, 1)[1].squeeze(1)
@@ -111,6 +116,10 @@ class OutputLayer(nn.Module, ABC):
     def sample(self, hidden: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One class drawn from each distribution: (...)."""
         return self._sample(self._rows(hidden), generator).view(hidden.shape[:-1])
+
+    @abstractmethod
+    def topk_among(self, rows: Tensor, k: int, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """`topk` among the weight's rows whose label is not -1; on the CPU, without gradients."""
 
     @abstractmethod
     def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor: ...
@@ -127,7 +136,8 @@ class OutputLayer(nn.Module, ABC):
 
     def _chunks(self, hidden: Tensor) -> tuple[Tensor, ...]:
         """The rows, few enough at a time that their whole distributions fit in memory."""
-        return self._rows(hidden).split(max(1, _LOG_PROBS_AT_ONCE // self.num_classes))
+        rows, most = self._rows(hidden), max(1, _LOG_PROBS_AT_ONCE // self.num_classes)
+        return (rows,) if rows.shape[0] <= most else rows.split(most)
 
     def _flat(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
         """Hidden rows, and one int64 target for each."""

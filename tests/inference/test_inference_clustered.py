@@ -7,12 +7,17 @@ import torch
 from charcnn_ext import load
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.inference.clustered import ClusteredModel
+from charcnn_ext.inference.model import Model
 from charcnn_ext.inference.neural import NeuralModel
 from charcnn_ext.inference.sampling import Sampler
 from charcnn_ext.models.config import ModelConfig
 from charcnn_ext.models.lexicon import Lexicon
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.text import UNK_ID, TextOptions, Vocabulary
+
+
+class WholeDistribution(NeuralModel):
+    best_next, draw_next = Model.best_next, Model.draw_next
 
 
 def models(clusters, scale):
@@ -24,7 +29,7 @@ def models(clusters, scale):
     config = ModelConfig(encoder="word", softmax="hierarchical", **sizes)
     network = LanguageModel(config, lexicon, clusters=clusters).eval().requires_grad_(False)
     network.initialize(scale)
-    return ClusteredModel(network), NeuralModel(network)
+    return ClusteredModel(network), WholeDistribution(network)
 
 
 def unequal_clusters(scale):

@@ -6,6 +6,7 @@ import pytest
 from charcnn_ext import load
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.inference.sampling import Sampler
+from charcnn_ext.ops import reference_backend
 
 
 def test_suggestions_are_the_probabilities_that_scoring_uses(run, kind):
@@ -49,6 +50,14 @@ def test_generation_repeats_with_its_seed_and_keeps_its_limits(run, kind):
     assert len(lines) == 20
     assert max(map(len, lines)) == 4
     assert set(sum(lines, [])) <= set(lm.vocabulary.words[2:])  # noqa: RUF017
+
+
+@pytest.mark.parametrize("options", [{"temperature": 0}, {"top_k": 4, "top_p": 0.9}])
+def test_the_kernels_draw_the_words_that_the_reference_draws(run, kind, options):
+    lm = load(run(kind))
+    text = lm.generate(sentences=5, max_words=8, seed=0, **options)
+    with reference_backend():
+        assert lm.generate(sentences=5, max_words=8, seed=0, **options) == text
 
 
 @pytest.mark.parametrize("greedy", [{"temperature": 0}, {"top_k": 1}, {"top_p": 1e-9}])

@@ -61,6 +61,7 @@ def test_opcheck_on_every_op(monkeypatch):
         two_levels.predict(inputs[0])
         two_levels.sample(inputs[0])
         two_levels.requires_grad_(False)(*inputs)
+        FullSoftmax(6, 70).requires_grad_(False).topk(inputs[0], 2)
         SUBJECTS["lstm"].build().requires_grad_(False)(inputs[0])
     gather_rows = getattr(torch.ops.charcnn.gather_rows, REVISION)
     recorder.calls[gather_rows] = torch.randn(3, 4), torch.tensor([2, 2])

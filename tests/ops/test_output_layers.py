@@ -238,3 +238,14 @@ def test_half_precision_does_not_round_the_targets_log_probabilities(make, dtype
         output = layer(hidden, target).output
     exact = layer.double()(hidden.double(), target).output
     torch.testing.assert_close(output.double(), exact, rtol=0, atol=1e-5)
+
+
+@each_layer
+@pytest.mark.parametrize("shape", [(), (1,), (7,), (1, 7), (7, 1, 2)])
+@pytest.mark.parametrize("grad", [False, True])
+def test_rankings_of_any_shape_in_chunks(make, shape, grad, monkeypatch):
+    monkeypatch.setattr("charcnn_ext.nn.output_layer._LOG_PROBS_AT_ONCE", 900)
+    layer, hidden = make(300).double().requires_grad_(grad), torch.randn(*shape, 6).double()
+    expected = layer.log_prob(hidden).topk(3)
+    torch.testing.assert_close(tuple(layer.topk(hidden, 3)), tuple(expected))
+    assert torch.equal(layer.predict(hidden), expected.indices[..., 0])

@@ -1,4 +1,4 @@
-"""`HierarchicalSoftmax.topk` and `log_prob` without gradients, fp32.
+"""Both softmaxes' `topk`, and `HierarchicalSoftmax.log_prob`, without gradients, fp32.
 
 The trained layer and its hidden states come from the model in CHARCNN_BENCH_MODEL. An untrained
 layer is the worst case, since no cluster can be skipped.
@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from harness import compare
 
 from charcnn_ext import HierarchicalSoftmax, load
+from charcnn_ext.nn import FullSoftmax
 from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution_reference
 
 STATES = 2100
@@ -76,3 +77,16 @@ def test_topk(benchmark, trained, k, tokens):
 def test_log_prob(benchmark, tokens):
     layer, states = setting(trained=False)
     timed(benchmark, layer.log_prob, whole_distributions(layer), states, tokens)
+
+
+@pytest.mark.parametrize("k", [1, 10, 1000])
+@pytest.mark.parametrize("tokens", [1, 700])
+def test_full_topk(benchmark, k, tokens):
+    layer = FullSoftmax(300, 10_000).requires_grad_(False)
+
+    def ranked(hidden):
+        log_probs = F.linear(hidden, layer.weight, layer.bias).log_softmax(1)
+        return log_probs.topk(k).values if k > 1 else log_probs.max(1, keepdim=True).values
+
+    plain = {"eager": ranked, "compiled": torch.compile(ranked, dynamic=False)}
+    timed(benchmark, lambda x: layer.topk(x, k).values, plain, torch.randn(STATES, 300), tokens)

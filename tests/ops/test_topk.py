@@ -1,4 +1,4 @@
-"""The search through a hierarchical softmax, against `topk` of its reference distribution."""
+"""Both softmaxes' best words, against `topk` of their reference distributions."""
 
 import random
 
@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from charcnn_ext import HierarchicalSoftmax
+from charcnn_ext.nn import FullSoftmax
 from charcnn_ext.ops import reference_backend
 
 pytestmark = pytest.mark.usefixtures("cpu_path")
@@ -116,3 +117,39 @@ def test_gradients_are_those_of_the_whole_distribution(tokens, k):
     assert_close(tuple(actual), tuple(expected), rtol=1e-10, atol=1e-10)
     leaves, grad = [hidden, *layer.parameters()], torch.randn(tokens, k).double()
     assert_close(*(torch.autograd.grad(x.values, leaves, grad) for x in (actual, expected)))
+
+
+def full_layer(words, dim=16):
+    return FullSoftmax(dim, words, dtype=torch.float64).requires_grad_(False)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "words", "k"), [(0, 9, 2), (1, 1, 1), (1, 3001, 5), (9, 17, 17), (70, 3001, 900)]
+)
+@pytest.mark.parametrize("threads", [1, 3])
+def test_full_softmax(tokens, words, k, threads, set_threads):
+    set_threads(threads)
+    layer, hidden = full_layer(words), torch.randn(16, tokens).double().T
+    hidden[::2] *= 300  # so that one token's bar is far above the next one's logits
+    expected = distribution(layer, hidden).topk(k)
+    for found in (layer.topk(hidden, k), layer.topk_among(hidden, k, torch.arange(words))):
+        assert_close(tuple(found), tuple(expected), rtol=1e-10, atol=1e-10)
+    actual = layer.float().topk(hidden[1::2].float(), k).values
+    assert_close(actual, expected.values[1::2].float())
+
+
+def test_full_softmax_with_ties_nan_and_words_of_no_probability():
+    layer, hidden = full_layer(40), torch.randn(3, 16).double()
+    layer.weight[:], layer.bias[:], layer.bias[::2], hidden[1] = 0, 1, -torch.inf, torch.nan
+    values, indices = distribution(layer, hidden).sort(descending=True, stable=True)
+    found = layer.topk_among(hidden, 25, torch.arange(40))
+    assert_close(found, (values[:, :25], indices[:, :25]), equal_nan=True)
+
+
+@pytest.mark.parametrize("count", [0, 2, 50])
+def test_full_softmax_leaves_out_unlabelled_rows(count):
+    layer, hidden = full_layer(300), torch.randn(5, 16).double()
+    allowed = torch.randperm(300) < count
+    values, indices = distribution(layer, hidden).where(allowed, -torch.inf).topk(4)
+    found = layer.topk_among(hidden, 4, torch.arange(300).where(allowed, -1))
+    assert_close(found, (values, indices.where(values.isfinite(), -1)))
