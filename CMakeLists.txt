@@ -25,7 +25,7 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wno-unknown-pragmas;-Wno-p
 
 if(CHARCNN_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-O1;-g1>")
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-Og;-g1>")
   add_link_options(${sanitizers})
 endif()
 
@@ -52,8 +52,11 @@ endfunction()
 function(add_bindings name)
   add_library(${name} OBJECT csrc/bindings.cpp)
   target_link_libraries(${name} PRIVATE pybind11::headers Python::Module)
-  target_compile_options(${name} PRIVATE -O1)
 endfunction()
+
+# These are slow to compile, and spend their time in calls to Python.
+set_source_files_properties(csrc/bindings.cpp csrc/ngram/bindings.cpp
+  PROPERTIES COMPILE_OPTIONS $<IF:$<BOOL:${CHARCNN_SANITIZE}>,-O0,-O1>)
 
 add_bindings(cpu_bindings)
 
