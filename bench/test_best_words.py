@@ -84,9 +84,16 @@ def test_log_prob(benchmark, tokens):
 def test_full_topk(benchmark, k, tokens):
     layer = FullSoftmax(300, 10_000).requires_grad_(False)
 
-    def ranked(hidden):
-        log_probs = F.linear(hidden, layer.weight, layer.bias).log_softmax(1)
-        return log_probs.topk(k).values if k > 1 else log_probs.max(1, keepdim=True).values
+    def best(values):
+        return values.topk(k).values if k > 1 else values.max(1, keepdim=True).values
 
-    plain = {"eager": ranked, "compiled": torch.compile(ranked, dynamic=False)}
+    def by_log_probs(hidden):
+        return best(F.linear(hidden, layer.weight, layer.bias).log_softmax(1))
+
+    def by_logits(hidden):
+        logits = F.linear(hidden, layer.weight, layer.bias)
+        return best(logits) - logits.logsumexp(1, keepdim=True)
+
+    plain = {"log-probabilities": by_log_probs, "logits": by_logits}
+    plain |= {f"compiled {name}": torch.compile(f, dynamic=False) for name, f in plain.items()}
     timed(benchmark, lambda x: layer.topk(x, k).values, plain, torch.randn(STATES, 300), tokens)
