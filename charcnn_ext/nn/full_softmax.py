@@ -42,7 +42,7 @@ class FullSoftmax(OutputLayer):
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         weight, bias = self.weight, self.bias
         few = 32 * k <= self.num_classes  # torch sorts many words as fast
-        if few and uses_kernels(weight) and not any(map(needs_grad, (rows, weight, bias))):
+        if few and uses_kernels(weight) and not needs_grad(rows, weight, bias):
             values, indices = topk(rows, weight, bias, None, k)
             return narrow(values, weight.dtype), indices
         # By the logits: in half precision, log-probabilities that differ are often rounded to one.

@@ -103,7 +103,7 @@ class HierarchicalSoftmax(OutputLayer):
     def _in_one_call(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput | None:
         """`forward`, if it is on the CPU and needs no gradient."""
         tensors = self.cluster_weight, self.cluster_bias, self.weight, self.bias
-        if not uses_kernels(hidden) or any(map(needs_grad, (hidden, *tensors))):
+        if not uses_kernels(hidden) or needs_grad(hidden, *tensors):
             return None
         rows, targets = self._flat(hidden, target)
         cluster_weight, cluster_bias, weight, bias = tensors
@@ -136,7 +136,7 @@ class HierarchicalSoftmax(OutputLayer):
     def _topk(self, rows: Tensor, k: int) -> tuple[Tensor, Tensor]:
         if not uses_kernels(self.weight):
             return super()._topk(rows, k)
-        if not any(map(needs_grad, (rows, *self.parameters()))):
+        if not needs_grad(rows, *self.parameters()):
             return self.topk_among(rows, k, self.row_words)
         if 4 * k * self.largest_cluster > self.num_classes:  # the whole distribution is as cheap
             return super()._topk(rows, k)

@@ -78,7 +78,7 @@ class FusedLSTM(nn.LSTM):
             weights = [self._recurrent_weight(0)]
             for layer in range(1, self.num_layers):
                 weights += self._weights(layer)
-            if not any(map(needs_grad, (*state, *weights))):
+            if not needs_grad(*state, *weights):
                 return lstm_stack(gates, index, state, weights)
         return self._stack(lambda h, c: lstm(gates, index, h, c, self._recurrent_weight(0)), state)
 

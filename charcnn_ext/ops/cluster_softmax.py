@@ -30,7 +30,7 @@ def cluster_softmax(
         return cluster_softmax_reference(hidden, clusters, targets, sparse)
     if not hidden.is_cpu:
         hidden = hidden.to(weight.dtype)
-    wanted = [needs_grad(hidden), needs_grad(weight) or needs_grad(bias)]
+    wanted = [needs_grad(hidden), needs_grad(weight, bias)]
     tensors = widen(hidden), weight, bias
     return _forward(*tensors, offsets, targets, largest, wanted, sparse, dispatch.wants_bf16())[0]
 

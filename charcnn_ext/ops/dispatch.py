@@ -149,8 +149,9 @@ def joining() -> AbstractContextManager:
     return without_autocast("cpu")
 
 
-def needs_grad(tensor: Tensor) -> bool:
-    return tensor.requires_grad and torch.is_grad_enabled()
+def needs_grad(*tensors: Tensor) -> bool:
+    """Whether any of them does."""
+    return torch.is_grad_enabled() and any([x.requires_grad for x in tensors])  # noqa: C419 (traceable)
 
 
 def widen(tensor: Tensor) -> Tensor:

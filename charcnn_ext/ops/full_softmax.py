@@ -38,7 +38,7 @@ def full_softmax_nll(
 
 def full_softmax(hidden: Tensor, weight: Tensor, bias: Tensor, targets: Tensor) -> Tensor:
     """Each target's log-probability. The kernel differentiates only their sum."""
-    if not dispatch.uses_kernels(weight) or any(map(needs_grad, (hidden, weight, bias))):
+    if not dispatch.uses_kernels(weight) or needs_grad(hidden, weight, bias):
         return full_softmax_by_logits(hidden, weight, bias, targets)
     tensors = widen(hidden), weight, widen(bias)
     return _full_softmax(*tensors, targets, None, 1.0, [False] * 3, dispatch.wants_bf16())[1]

@@ -23,7 +23,7 @@ def lstm(
     if not dispatch.uses_kernels(weight):
         return lstm_reference(input_gates, index, hidden, cell, weight)
     tensors = widen(input_gates), widen(hidden), widen(cell), weight
-    training = any([needs_grad(tensor) for tensor in tensors])  # noqa: C419 (traceable)
+    training = needs_grad(*tensors)
     output, last_cell, _ = _forward(*tensors, index, training, dispatch.wants_bf16())
     return dispatch.narrow(output, weight.dtype), dispatch.narrow(last_cell, weight.dtype)
 

@@ -32,7 +32,7 @@ def resident_lstm(
 ) -> tuple[Tensor, Tensor]:
     """`lstm` without an index, for bfloat16 `input_gates` and a float32 weight."""
     tensors = input_gates, hidden.float(), cell.float(), weight
-    training = any([needs_grad(tensor) for tensor in tensors])  # noqa: C419 (traceable)
+    training = needs_grad(*tensors)
     return _forward(*tensors, training)[:2]
 
 

@@ -36,7 +36,11 @@ def assert_matches_reference(function, inputs):
     torch.testing.assert_close(
         results(function, inputs, torch.float64), exact, rtol=1e-10, atol=1e-10
     )
-    ours = results(function, inputs, torch.float32)
+    assert_errs_like_plain(results(function, inputs, torch.float32), plain, exact)
+
+
+def assert_errs_like_plain(ours, plain, exact):
+    """Our float32 results, plain torch's, and the float64 ones."""
     for value, theirs, truth in zip(ours, plain, exact, strict=True):
         assert value.shape == truth.shape
         assert value.dtype == torch.float32

@@ -2,7 +2,7 @@ import random
 
 import pytest
 import torch
-from contract import error, strided
+from contract import assert_errs_like_plain, strided
 
 from charcnn_ext import HierarchicalSoftmax
 from charcnn_ext.ops import reference_backend
@@ -35,9 +35,7 @@ def test_random_shapes(seed, set_threads):
     plain = reference(layer, hidden, target, torch.float32)
     exact = reference(layer, hidden, target)
     torch.testing.assert_close(layer(hidden.double(), target), exact, rtol=1e-10, atol=1e-10)
-    for value, theirs, truth in zip(ours, plain, exact, strict=True):
-        assert value.dtype == torch.float32
-        assert error(value, truth) <= 4 * error(theirs, truth) + 2e-6 * max(1, truth.abs().max())
+    assert_errs_like_plain(ours, plain, exact)
 
 
 @pytest.mark.parametrize("ignore_index", [-100, -1, 3])

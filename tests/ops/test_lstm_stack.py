@@ -1,6 +1,6 @@
 import pytest
 import torch
-from contract import error, strided
+from contract import assert_errs_like_plain, strided
 from torch import nn
 
 from charcnn_ext.nn import FusedLSTM
@@ -32,8 +32,7 @@ def test_values(shape, threads, set_threads):
     module, x, state = case(*shape)
     exact, plain = (by_torch(module, x, state, dtype) for dtype in (torch.float64, torch.float32))
     ours = flat(module(strided(x), tuple(map(strided, state))))
-    for value, theirs, truth in zip(ours, plain, exact, strict=True):
-        assert error(value, truth) <= 4 * error(theirs, truth) + 2e-6 * max(1, truth.abs().max())
+    assert_errs_like_plain(ours, plain, exact)
 
     module, rows = module.double(), x.double().flatten(0, 1)
     index = torch.randint(len(rows), x.shape[:2])
