@@ -203,9 +203,7 @@ class CharConvFunction(torch.autograd.Function):
         *filters: Tensor,
     ) -> tuple[Tensor, ...]:
         weights, biases = filters[: len(filters) // 2], filters[len(filters) // 2 :]
-        output, copies, *kept = dispatch.below_autograd(
-            _forward, ids, index, embedding, weights, biases, *options
-        )
+        output, copies, *kept = _forward(ids, index, embedding, weights, biases, *options)
         ctx.save_for_backward(index, output, *kept, ids, embedding, *weights)
         ctx.options = options
         ctx.mark_non_differentiable(copies if index is None else output)

@@ -53,7 +53,7 @@ class ClusterDistributionFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, first: Tensor, *second: Tensor) -> Tensor:
         ctx.save_for_backward(*second)
-        return dispatch.below_autograd(_forward, first, *second)
+        return _forward(first, *second)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -136,7 +136,7 @@ class ClusterSoftmaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         hidden, weight, _, offsets, targets, _, _, ctx.sparse, ctx.bf16 = arguments
-        log_probs, directions, residuals = dispatch.below_autograd(_forward, *arguments)
+        log_probs, directions, residuals = _forward(*arguments)
         ctx.save_for_backward(directions, hidden, offsets, targets, residuals)
         ctx.words, ctx.dtype = weight.shape[0], weight.dtype
         ctx.mark_non_differentiable(directions, residuals)

@@ -35,7 +35,7 @@ def _run_backward(
 class CrossEntropyFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, logits: Tensor, classes: int, targets: Tensor) -> tuple[Tensor, Tensor]:
-        log_probs, log_sums = dispatch.below_autograd(_forward, logits, classes, targets)
+        log_probs, log_sums = _forward(logits, classes, targets)
         ctx.save_for_backward(logits, targets, log_sums)
         ctx.classes = classes
         ctx.mark_non_differentiable(log_sums)

@@ -47,15 +47,28 @@ def define(
         _library.impl(name, partial(implementation, native.launch), key)
     fake = fake or partial(implementation, _launch_nothing)
     torch.library.register_fake(f"charcnn::{name}", fake, lib=_library)
-    if autograd is not None:
-        _library.impl(name, autograd, "Autograd")
-    return getattr(getattr(torch.ops.charcnn, op), REVISION)
+    overload = getattr(getattr(torch.ops.charcnn, op), REVISION)
+    if autograd is None:
+        return overload
+    _library.impl(name, autograd, "Autograd")
+    return _skipping_autograd(overload)
 
 
-def below_autograd(op: Any, *arguments: Any) -> Any:
-    """Call an op from inside its own autograd Function."""
-    with torch._C._AutoDispatchBelowAutograd():
-        return op(*arguments)
+def _skipping_autograd(op: Any) -> Callable[..., Any]:
+    """The op, which enters its Function only for a gradient: that can double a small call's time.
+
+    Gradients are off in the Function's `forward`, so it reaches the kernels by the same call.
+    """
+
+    def call(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or (
+            torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments)
+        ):
+            return op(*arguments)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*arguments)
+
+    return call
 
 
 def refuse_second_derivative() -> None:

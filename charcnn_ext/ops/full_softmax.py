@@ -83,7 +83,7 @@ def _run(
 class FullSoftmaxFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        loss, log_probs, *grads = dispatch.below_autograd(_full_softmax, *arguments)
+        loss, log_probs, *grads = _full_softmax(*arguments)
         ctx.save_for_backward(*grads)
         ctx.mark_non_differentiable(log_probs, *grads)
         ctx.set_materialize_grads(False)

@@ -50,7 +50,7 @@ class HighwayFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, logits: Tensor, *options: Any) -> Tensor:
         ctx.save_for_backward(x, logits)
         ctx.options = options
-        return dispatch.below_autograd(_forward, x, logits, *options)
+        return _forward(x, logits, *options)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

@@ -47,19 +47,20 @@ def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
     return matrix.contiguous(), False
 
 
-def _run_matmul(
-    launch: Launch, left: Tensor, right: Tensor, bf16: bool, bias: Tensor | None = None
-) -> Tensor:
+def _run_matmul(launch: Launch, left: Tensor, right: Tensor, bf16: bool) -> Tensor:
     output = left.new_empty(left.shape[0], right.shape[1])
-    bias = None if bias is None else bias.contiguous()
-    launch("matmul", left.device, (*_stored(left), *_stored(right), bias, output), bf16)
+    launch("matmul", left.device, (*_stored(left), *_stored(right), None, output), bf16)
     return output
 
 
 def _run_linear(
     launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool
 ) -> Tensor:
-    return _run_matmul(launch, x, weight.t(), bf16, bias)
+    output = x.new_empty(x.shape[0], weight.shape[0])
+    stored, is_transposed = _stored(weight)
+    bias = None if bias is None else bias.contiguous()
+    launch("matmul", x.device, (*_stored(x), stored, not is_transposed, bias, output), bf16)
+    return output
 
 
 class LinearFunction(torch.autograd.Function):
@@ -67,7 +68,7 @@ class LinearFunction(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool) -> Tensor:
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, weight)
         ctx.bf16 = bf16
-        return dispatch.below_autograd(_linear, x, weight, bias, bf16)
+        return _linear(x, weight, bias, bf16)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

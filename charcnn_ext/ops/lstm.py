@@ -85,7 +85,7 @@ class LstmFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         input_gates, hidden, _, weight, index, _, ctx.bf16 = arguments
-        output, last_cell, trace = dispatch.below_autograd(_forward, *arguments)
+        output, last_cell, trace = _forward(*arguments)
         ctx.save_for_backward(output, hidden, index, weight, trace)
         ctx.rows = input_gates.shape[0]
         ctx.mark_non_differentiable(trace)

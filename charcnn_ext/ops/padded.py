@@ -76,7 +76,7 @@ class PadFunction(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, Tensor]:
         rows, weight, bias, dtype = arguments
         ctx.layout = weight.shape, [x.dtype != dtype for x in (rows, weight)], bias is not None
-        left, right = dispatch.below_autograd(_pad, *arguments)
+        left, right = _pad(*arguments)
         wanted = ctx.needs_input_grad
         ctx.mark_non_differentiable(*[left] * (not wanted[0]), *[right] * (not any(wanted[1:])))
         ctx.set_materialize_grads(False)

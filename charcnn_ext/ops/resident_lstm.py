@@ -71,7 +71,7 @@ def _run_backward(
 class ResidentLstmFunction(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
-        results = dispatch.below_autograd(_forward, *arguments)
+        results = _forward(*arguments)
         ctx.save_for_backward(arguments[3], *results[2:])
         ctx.mark_non_differentiable(*results[2:])
         ctx.set_materialize_grads(False)
