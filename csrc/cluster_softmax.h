@@ -43,7 +43,7 @@ struct ClusterSoftmaxForward {
   void check() const {
     softmax.check();
     expect_weight(weight, "weight", softmax.hidden.dtype, {weight.shape[0], softmax.dim()});
-    expect(bias, "bias", softmax.hidden.dtype, {weight.shape[0]});
+    expect_weight(bias, "bias", softmax.hidden.dtype, {weight.shape[0]});
     expect(log_probs, "log_probs", softmax.sum_dtype(), {softmax.tokens()});
     expect_optional(directions, "directions", softmax.sum_dtype(),
                     {softmax.tokens(), softmax.dim()});

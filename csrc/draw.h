@@ -42,7 +42,7 @@ struct ClusterDraw {
     expect(hidden, "hidden", hidden.dtype, {draws.tokens(), hidden.shape[1]});
     expect(clusters, "clusters", DType::int64, {draws.tokens()});
     expect_weight(weight, "weight", hidden.dtype, {weight.shape[0], hidden.shape[1]});
-    expect(bias, "bias", hidden.dtype, {weight.shape[0]});
+    expect_weight(bias, "bias", hidden.dtype, {weight.shape[0]});
     expect(offsets, "offsets", DType::int64, {std::max<Index>(offsets.shape[0], 2)});
   }
 };

@@ -26,7 +26,7 @@ struct TopK {
   void check() const {
     expect(hidden, "hidden", hidden.dtype, {tokens(), dim()});
     expect_weight(weight, "weight", hidden.dtype, {words(), dim()});
-    expect(bias, "bias", hidden.dtype, {words()});
+    expect_weight(bias, "bias", hidden.dtype, {words()});
     expect_optional(labels, "labels", DType::int64, {words()});
     expect(values, "values", hidden.dtype, {tokens(), std::max<Index>(k(), 1)});
     expect(indices, "indices", DType::int64, {tokens(), k()});

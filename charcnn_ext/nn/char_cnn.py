@@ -203,8 +203,9 @@ class FusedCharCNN(nn.Module):
         only_pools = self.projection is None and len(self.highway.layers) == 0
         one_word = not torch.compiler.is_compiling() and words.shape[0] == 1
         if not uses_kernels(words) or self._dropout() or one_word:
-            # The gradient needs the pooled vectors, and the caller may write into the result.
-            vectors = self.pool(words).clone() if only_pools else self.encode(words)
+            vectors = self.pool(words) if only_pools else self.encode(words)
+            if only_pools and vectors.requires_grad:
+                vectors = vectors.clone()  # the gradient needs them, and the caller may write there
         elif only_pools:
             vectors = self.pool(*unique_rows(words))
         else:

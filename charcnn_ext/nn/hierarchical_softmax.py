@@ -107,7 +107,7 @@ class HierarchicalSoftmax(OutputLayer):
             return None
         rows, targets = self._flat(hidden, target)
         cluster_weight, cluster_bias, weight, bias = tensors
-        levels = cluster_weight, widen(cluster_bias), weight, widen(bias)
+        levels = cluster_weight, widen(cluster_bias), weight, bias
         layout = self.offsets, self.word_rows, self.clusters
         output, loss = hierarchical_softmax(
             widen(rows), targets, *levels, *layout, self.ignore_index, wants_bf16()

@@ -105,7 +105,7 @@ def _run_forward(
     arguments = (
         (*inputs, residuals if wanted[1] else None),
         weight.contiguous(),
-        widen(bias).contiguous(),  # here, since autograd cannot narrow a sparse gradient
+        bias.contiguous(),
         log_probs,
         directions if wanted[0] else None,
         largest,

@@ -21,7 +21,7 @@ def cluster_draw(
     """For each token, one of its cluster's rows of the weight."""
     weight, bias, offsets, _ = clusters
     if dispatch.uses_kernels(weight):
-        inputs = widen(hidden), cluster_ids, weight, widen(bias), offsets
+        inputs = widen(hidden), cluster_ids, weight, bias, offsets
         return _cluster_draw(_uniforms(hidden, generator), *inputs, dispatch.wants_bf16())
     rows = torch.empty_like(cluster_ids)
     for tokens, first_row, logits in logits_by_cluster(hidden, clusters, cluster_ids):

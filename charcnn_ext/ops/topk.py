@@ -23,7 +23,7 @@ def cluster_topk(
     hidden: Tensor, first: Tensor, clusters: Clusters, labels: Tensor, k: int
 ) -> Found:
     """`first` holds the clusters' own log-probabilities."""
-    tensors = widen(hidden), clusters.weight, widen(clusters.bias), labels
+    tensors = widen(hidden), clusters.weight, clusters.bias, labels
     return _cluster_topk(first, clusters.offsets, *tensors, k, dispatch.wants_bf16())
 
 

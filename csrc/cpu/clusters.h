@@ -89,12 +89,22 @@ class ClusterProduct {
     T* rows = gathered(team);
     for (Index i = 0; i < count; ++i) {
       std::copy_n(hidden_.as<T>() + token(i) * dim, dim, rows + i * dim);
+      copy_bias(output + i * stride, words);
     }
-    gemm_.multiply({output, stride, bias_.as<T>() + words.begin}, along_depth(rows, dim),
+    gemm_.multiply(Output<T>{output, stride}.accumulating(), along_depth(rows, dim),
                    along_depth(weight_, words.begin), {count, words.size(), dim});
   }
 
  private:
+  // Widening all of a half-precision bias would take longer than a few clusters' products.
+  void copy_bias(T* to, Range words) const {
+    AnyFactor(bias_, true).visit<T>([=](auto bias) {
+      for (Index i = 0, left = words.size(); left > 0; i += kLanes<T>, left -= kLanes<T>) {
+        store(to + i, load_as<T>(bias.data + words.begin + i, left), left);
+      }
+    });
+  }
+
   const Gemm<T> gemm_;
   const Array &hidden_, &weight_, &bias_;
   const Scratch<T> gathered_;

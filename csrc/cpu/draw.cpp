@@ -90,7 +90,7 @@ void draw(const Context& context, const Draw& op) {
 }
 
 void cluster_draw(const Context& context, const ClusterDraw& op) {
-  with_element_type(op.bias, [&](auto zero) { from_clusters<decltype(zero)>(context, op); });
+  with_element_type(op.hidden, [&](auto zero) { from_clusters<decltype(zero)>(context, op); });
   expect_all_drawn(op.draws);
 }
 

@@ -311,3 +311,22 @@ def test_weights_changed_through_data(subject, frozen):
             actual = first(module(*inputs))
             with reference_backend():
                 assert_close(actual, first(module(*inputs)))
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_autograd_functions_run_only_for_a_gradient(subject, frozen):
+    module, inputs = subject.build(), subject.inputs(5, 7)
+
+    def run():
+        with torch.profiler.profile() as profile:
+            output = first(module(*inputs))
+        return output, [event.name for event in profile.events() if event.name.endswith("Function")]
+
+    expected, functions = run()
+    assert functions
+    module.requires_grad_(not frozen)
+    with torch.set_grad_enabled(frozen):
+        output, functions = run()
+    assert not functions
+    assert not output.requires_grad
+    assert_close(output, expected)

@@ -240,6 +240,28 @@ def test_half_precision_does_not_round_the_targets_log_probabilities(make, dtype
     torch.testing.assert_close(output.double(), exact, rtol=0, atol=1e-5)
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    "query",
+    [
+        lambda layer, hidden: layer(hidden, torch.arange(50) * 40).output,
+        lambda layer, hidden: layer.topk(hidden, 3),
+        lambda layer, hidden: layer.sample(hidden, torch.Generator().manual_seed(0)),
+    ],
+    ids=["targets", "topk", "sample"],
+)
+@pytest.mark.usefixtures("cpu_path")
+@torch.no_grad()
+def test_half_precision_clusters_are_read_in_place(query, dtype):
+    layer, hidden = LAYERS["uneven"](2000, dtype=dtype), torch.randn(50, 6).to(dtype)
+    with torch.profiler.profile(record_shapes=True) as profile:
+        narrow = query(layer, hidden)
+    copied = [event.input_shapes[0] for event in profile.events() if event.name == "aten::copy_"]
+    assert [50, 6] in copied
+    assert not any(2000 in shape for shape in copied)
+    torch.testing.assert_close(narrow, query(layer.float(), hidden.float()), rtol=0, atol=0)
+
+
 @each_layer
 @pytest.mark.parametrize("shape", [(), (1,), (7,), (1, 7), (7, 1, 2)])
 @pytest.mark.parametrize("grad", [False, True])
