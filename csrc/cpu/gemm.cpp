@@ -17,7 +17,9 @@ constexpr Index kBlockColumns = 768;  // at most
 constexpr Index kRunsAhead = 8;       // how far packing fetches ahead
 constexpr Index kStripRows = 48;      // rows of the left factor that are packed at a time
 // A tile of dot products has enough sums to hide their latency, even in one row.
-constexpr Index kDotRows = kVectorRegisters == 32 ? 4 : 3, kDotColumns = 4;
+constexpr Index kDotRows = kVectorRegisters == 32 ? 4 : 3;
+constexpr Index kDotColumns = kVectorRegisters == 32 ? 6 : 4;
+constexpr Index kDotBytesAhead = 1024;
 constexpr Index kFewRows = 16;  // up to here, packing the right factor costs more than it saves
 
 template <class T>
@@ -190,16 +192,18 @@ constexpr auto micro_kernels(std::index_sequence<I...>) {
 }
 
 // With few rows, reading the right factor is the whole cost, so it is read once, where it lies.
+// A tile's columns are far `apart`: from one tile to the next, each then continues a stream through
+// memory, which the processor fetches faster than neighbouring short runs.
 template <class T, class Stored, int Rows>
 void dot_products(Output<T> output, Factor<T> left, Factor<Stored> right, Index columns,
-                  Index depth) {
+                  Index apart, Index depth) {
   using Bits = Vec<IntLike<T>>;
   Vec<T> sums[Rows][kDotColumns] = {};
   const auto add = [&](Index k, auto read) __attribute__((always_inline)) {
-#pragma GCC unroll 4
+#pragma GCC unroll 6
     for (int column = 0; column < kDotColumns; ++column) {
-      const Stored* line = right.data + std::min<Index>(column, columns - 1) * right.stride + k;
-      __builtin_prefetch(line + kDotColumns * right.stride);
+      const Stored* line = right.data + std::min(column * apart, columns - 1) * right.stride + k;
+      __builtin_prefetch(line + kDotBytesAhead / sizeof(Stored));
       const Vec<T> values = read(line);
 #pragma GCC unroll 4
       for (int row = 0; row < Rows; ++row) {
@@ -220,11 +224,11 @@ void dot_products(Output<T> output, Factor<T> left, Factor<Stored> right, Index 
     add(depth - kLanes<T>, [=](auto* from) { return Vec<T>(is_new & Bits(whole(from))); });
   }
 
-#pragma GCC unroll 16
+#pragma GCC unroll 24
   for (int i = 0; i < Rows * kDotColumns; ++i) {
     const int row = i / kDotColumns, column = i % kDotColumns;
-    if (column >= columns) continue;
-    const Output<T> at = output.from(row, column);
+    if (column * apart >= columns) continue;
+    const Output<T> at = output.from(row, column * apart);
     *at.data = sum_lanes<T>(sums[row][column]) + (at.start ? *at.start : 0);
   }
 }
@@ -237,11 +241,12 @@ constexpr auto dot_kernels(std::index_sequence<I...>) {
 template <class T, class Stored>
 void multiply_few_rows(Output<T> output, Factor<T> left, Factor<Stored> right, Extents extents) {
   static constexpr auto kernels = dot_kernels<T, Stored>(std::make_index_sequence<kDotRows>{});
-  for (Index column = 0; column < extents.columns; column += kDotColumns) {
+  const Index apart = ceil_div(extents.columns, kDotColumns);
+  for (Index column = 0; column < apart; ++column) {
     for (Index row = 0; row < extents.rows; row += kDotRows) {
-      kernels[std::min(extents.rows - row, kDotRows) - 1](output.from(row, column),
-                                                          left.from(row, 0), right.from(column, 0),
-                                                          extents.columns - column, extents.depth);
+      kernels[std::min(extents.rows - row, kDotRows) - 1](
+          output.from(row, column), left.from(row, 0), right.from(column, 0),
+          extents.columns - column, apart, extents.depth);
     }
   }
 }
