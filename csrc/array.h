@@ -100,8 +100,7 @@ inline void expect_optional(const Array& array, const char* name, DType dtype,
   if (array.present) expect(array, name, dtype, shape);
 }
 
-// Beside float32 data, the CPU's products also take a weight, and a cluster's a bias, of half
-// precision.
+// Beside float32 data, the CPU also reads weights, and the clusters' biases, in half precision.
 inline void expect_weight(const Array& weight, const char* name, DType dtype,
                           std::initializer_list<Index> shape) {
 #ifndef CHARCNN_CUDA

@@ -131,7 +131,7 @@ void backward(const Context& context, const ClusterSoftmaxBackward& op) {
 }  // namespace
 
 void cluster_softmax_forward(const Context& context, const ClusterSoftmaxForward& op) {
-  with_element_type(op.log_probs, [&](auto zero) { forward<decltype(zero)>(context, op); });
+  with_element_type(op.softmax.hidden, [&](auto zero) { forward<decltype(zero)>(context, op); });
 }
 
 void cluster_softmax_backward(const Context& context, const ClusterSoftmaxBackward& op) {

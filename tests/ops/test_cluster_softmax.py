@@ -102,3 +102,11 @@ def test_inconsistent_clusters_are_refused(offsets, largest, target, message):
     clusters = Clusters(weight, torch.randn(5), torch.tensor(offsets), largest)
     with pytest.raises((IndexError, ValueError), match=message):
         cluster_softmax(torch.randn(1, 3), clusters, torch.tensor([target]))
+
+
+@cpu_paths
+def test_kernel_refuses_hidden_states_that_are_not_widened(monkeypatch):
+    monkeypatch.setattr("charcnn_ext.ops.cluster_softmax.widen", lambda tensor: tensor)
+    function, inputs = case(4, 3, [2, 3])
+    with pytest.raises(ValueError, match="float32 or float64"):
+        function(*(x.bfloat16() for x in inputs))
