@@ -47,20 +47,19 @@ def _stored(matrix: Tensor) -> tuple[Tensor, bool]:
     return matrix.contiguous(), False
 
 
-def _run_matmul(launch: Launch, left: Tensor, right: Tensor, bf16: bool) -> Tensor:
+def _run_matmul(
+    launch: Launch, left: Tensor, right: Tensor, bf16: bool, bias: Tensor | None = None
+) -> Tensor:
     output = left.new_empty(left.shape[0], right.shape[1])
-    launch("matmul", left.device, (*_stored(left), *_stored(right), None, output), bf16)
+    bias = None if bias is None else bias.contiguous()
+    launch("matmul", left.device, (*_stored(left), *_stored(right), bias, output), bf16)
     return output
 
 
 def _run_linear(
     launch: Launch, x: Tensor, weight: Tensor, bias: Tensor | None, bf16: bool
 ) -> Tensor:
-    output = x.new_empty(x.shape[0], weight.shape[0])
-    stored, is_transposed = _stored(weight)
-    bias = None if bias is None else bias.contiguous()
-    launch("matmul", x.device, (*_stored(x), stored, not is_transposed, bias, output), bf16)
-    return output
+    return _run_matmul(launch, x, weight.t(), bf16, bias)
 
 
 class LinearFunction(torch.autograd.Function):
