@@ -4,13 +4,13 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from charcnn_ext.nn import checkpoints, torch_layers
+from charcnn_ext.nn import altered, checkpoints, torch_layers
 from charcnn_ext.nn.checkpoints import File
 from charcnn_ext.nn.highway import FusedHighway
 from charcnn_ext.nn.linear import FusedLinear
 from charcnn_ext.nn.torch_layers import Conv, HighwayLayer
 from charcnn_ext.ops.activation import ACTIVATIONS
-from charcnn_ext.ops.char_conv import ConvOptions, char_conv
+from charcnn_ext.ops.char_conv import ConvOptions, char_conv, char_conv_by_calls
 from charcnn_ext.ops.checks import check_at_least, check_choice, check_integers
 from charcnn_ext.ops.dispatch import uses_kernels
 from charcnn_ext.ops.linear import as_rows
@@ -63,8 +63,6 @@ class FusedCharCNN(nn.Module):
         check_choice("activation", activation, ACTIVATIONS)
         if not 0 <= char_dropout <= 1:
             raise ValueError(f"char_dropout: expected 0 to 1, received {char_dropout}")
-        if padding_idx is None and mask_padding:
-            raise ValueError("mask_padding: expected a padding_idx to mask, received None")
         if padding_idx is not None and not -num_chars <= padding_idx < num_chars:
             raise ValueError(f"padding_idx: expected 0 to {num_chars - 1}, received {padding_idx}")
 
@@ -73,6 +71,7 @@ class FusedCharCNN(nn.Module):
         self.conv_padding = conv_padding
         self.mask_padding = mask_padding
         self.char_dropout = char_dropout
+        self._options(padding_idx)  # checks
         table = torch.empty(num_chars, char_dim, **factory)
         self.embedding = nn.Embedding.from_pretrained(table, False, padding_idx)
         if not table.is_meta:  # there, normal_ would spend a second importing the compiler
@@ -199,48 +198,87 @@ class FusedCharCNN(nn.Module):
                 layer.reset_parameters()
 
     def forward(self, ids: Tensor) -> Tensor:
-        words = self._as_words(ids)
-        only_pools = self.projection is None and len(self.highway.layers) == 0
+        check_integers(ids, "ids")
+        if ids.dim() == 0:
+            raise ValueError("ids: expected shape (..., length), received ()")
+        words, rest = as_rows(ids).long(), self._after_pooling()
         one_word = not torch.compiler.is_compiling() and words.shape[0] == 1
-        if not uses_kernels(words) or self._dropout() or one_word:
-            vectors = self.pool(words) if only_pools else self.encode(words)
-            if only_pools and vectors.requires_grad:
-                vectors = vectors.clone()  # the gradient needs them, and the caller may write there
-        elif only_pools:
-            vectors = self.pool(*unique_rows(words))
+        if not uses_kernels(words) or one_word or not self._can_share_words(rest):
+            vectors = _through(rest, self.pool(words))
+            # The gradient needs them, and the caller may write there. torch.jit.trace checks that
+            # it finds the same graph without gradients.
+            if not rest and (vectors.requires_grad or torch.jit.is_tracing()):
+                vectors = vectors.clone()
+        elif not rest:
+            vectors = self._pool_by_weights(*unique_rows(words))
         else:
             distinct, index = unique_rows(words)
-            vectors = gather_rows(self.encode(distinct), index)
+            vectors = gather_rows(_through(rest, self._pool_by_weights(distinct)), index)
         return vectors.view(*ids.shape[:-1], self.output_dim)
 
     def encode(self, words: Tensor) -> Tensor:
         """The forward pass for (words, length) ids that are already distinct."""
-        vectors = self.highway(self.pool(words))
-        return vectors if self.projection is None else self.projection(vectors)
+        return _through(self._after_pooling(), self.pool(words))
 
-    def pool(self, words: Tensor, index: Tensor | None = None) -> Tensor:
-        """`encode` before the highway and the projection; with an `index`, those rows of it."""
-        embedding, convs = self.embedding, list(self.convs)
-        options = ConvOptions(
-            self.activation, self.conv_padding, embedding.padding_idx, self.mask_padding
+    def pool(self, words: Tensor) -> Tensor:
+        """`encode` before the highway and the projection."""
+        return (self._pool_by_weights if self._pools_plainly() else self._pool_by_calls)(
+            words.long()
         )
+
+    def _pool_by_weights(self, words: Tensor, index: Tensor | None = None) -> Tensor:
+        """With an `index`, those rows of the result."""
+        embedding, convs = self.embedding, list(self.convs)
+        for layer in (embedding, *convs):
+            altered.refresh_weights(layer)
+        table = embedding.weight
+        if words.device != table.device:
+            raise ValueError(f"ids: expected device {table.device}, received {words.device}")
         weights: list[Any] = [conv.weight for conv in convs]
         biases = [torch_layers.bias_of(conv) for conv in convs]
-        return char_conv(
-            words.long(), embedding.weight, weights, biases, options, self._dropout(), index
+        options = self._options(embedding.padding_idx)
+        return char_conv(words, table, weights, biases, options, self._dropout(), index)
+
+    def _pool_by_calls(self, words: Tensor) -> Tensor:
+        # An adapter holds the embedding that it wraps.
+        rows = [getattr(layer, "padding_idx", None) for layer in self.embedding.modules()]
+        options = self._options(next((row for row in rows if row is not None), None))
+        widths = [width for width, _ in self.filters]
+        return char_conv_by_calls(
+            words, self.embedding, list(self.convs), widths, options, self._dropout()
         )
+
+    def _options(self, padding_idx: int | None) -> ConvOptions:
+        if padding_idx is None and self.mask_padding:
+            raise ValueError("mask_padding: expected a padding_idx to mask, received None")
+        return ConvOptions(self.activation, self.conv_padding, padding_idx, self.mask_padding)
 
     def _dropout(self) -> float:
         return self.char_dropout if self.training else 0.0
 
-    def _as_words(self, ids: Tensor) -> Tensor:
-        check_integers(ids, "ids")
-        if ids.dim() == 0:
-            raise ValueError("ids: expected shape (..., length), received ()")
-        device = self.embedding.weight.device
-        if ids.device != device:
-            raise ValueError(f"ids: expected device {device}, received {ids.device}")
-        return as_rows(ids).long()
+    def _pools_plainly(self) -> bool:
+        convs = [altered.is_plain_conv(conv, self.conv_padding) for conv in self.convs]
+        return all(convs) and altered.is_plain_embedding(self.embedding)
+
+    def _after_pooling(self) -> list[nn.Module]:
+        highway, projection = self.highway, self.projection
+        idle = altered.is_plain(highway, FusedHighway) and len(highway.layers) == 0
+        rest: list[nn.Module] = [] if idle else [highway]
+        return rest if projection is None else [*rest, projection]
+
+    def _can_share_words(self, rest: list[nn.Module]) -> bool:
+        """Not with dropout, nor with an altered layer, which may be random or count its rows."""
+        for part in rest:
+            layers: Any = part.layers if altered.is_plain(part, FusedHighway) else [part]
+            if not all(altered.is_plain_linear(layer) for layer in layers):
+                return False
+        return not self._dropout() and self._pools_plainly()
 
     def extra_repr(self) -> str:
         return f"activation={self.activation!r}, mask_padding={self.mask_padding}"
+
+
+def _through(layers: list[nn.Module], x: Tensor) -> Tensor:
+    for layer in layers:
+        x = layer(x)
+    return x

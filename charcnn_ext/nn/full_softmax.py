@@ -1,6 +1,7 @@
 import torch
 from torch import Tensor
 
+from charcnn_ext.nn.altered import refresh_weights
 from charcnn_ext.nn.output_layer import OutputLayer
 from charcnn_ext.ops.dispatch import narrow, needs_grad, uses_kernels
 from charcnn_ext.ops.draw import draw
@@ -28,6 +29,7 @@ class FullSoftmax(OutputLayer):
         self.reset_parameters()
 
     def _nll(self, hidden: Tensor, target: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+        refresh_weights(self)
         rows, targets, ignored = self._checked(hidden, target)
         targets = targets.masked_fill(ignored, -1)
         mask = None if mask is None else mask.reshape(rows.shape)

@@ -68,7 +68,7 @@ class HierarchicalSoftmax(OutputLayer):
     def _index_clusters(self) -> None:
         sizes = self._assignment.bincount()
         self.largest_cluster = int(sizes.max())
-        device = self.weight.device
+        device = next(self.parameters()).device  # a pruned `weight` moves only at the next call
         self.register_buffer("clusters", self._assignment.to(device, copy=True))
         row_words = self._assignment.argsort(stable=True)
         self.register_buffer("word_rows", row_words.argsort().to(device), persistent=False)
@@ -93,15 +93,8 @@ class HierarchicalSoftmax(OutputLayer):
         super()._load_from_state_dict(state_dict, prefix, *rest)
         self._index_clusters()
 
-    def forward(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput:
-        return self._in_one_call(hidden, target) or super().forward(hidden, target)
-
-    def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
-        both = self._in_one_call(hidden, target)
-        return both.output if both else super().target_log_prob(hidden, target)
-
     def _in_one_call(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput | None:
-        """`forward`, if it is on the CPU and needs no gradient."""
+        """On the CPU, without gradients."""
         tensors = self.cluster_weight, self.cluster_bias, self.weight, self.bias
         if not uses_kernels(hidden) or needs_grad(hidden, *tensors):
             return None

@@ -4,11 +4,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from charcnn_ext.nn import checkpoints, torch_layers
+from charcnn_ext.nn import altered, checkpoints, torch_layers
 from charcnn_ext.nn.torch_layers import HighwayLayer
 from charcnn_ext.ops.activation import ACTIVATIONS
 from charcnn_ext.ops.checks import check_at_least, check_choice, check_features
-from charcnn_ext.ops.highway import highway
+from charcnn_ext.ops.highway import gated, highway
 from charcnn_ext.ops.linear import as_rows
 
 _GATE_BIASES = {"transform": -2.0, "carry": 1.0}  # both start by letting the input through
@@ -103,21 +103,23 @@ class FusedHighway(nn.Module):
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def reset_parameters(self) -> None:
-        for layer in self._linears():
+        layer: Any
+        for layer in self.layers:
             layer.reset_parameters()
 
-    def _linears(self) -> list[nn.Linear]:
-        return list(self.layers)  # type: ignore[arg-type]
-
     def forward(self, x: Tensor) -> Tensor:
-        layers = self._linears()
-        if not layers:
-            return x
-        check_features(x, "input", self.dim, layers[0].weight)
-        rows = as_rows(x)
-        for layer in layers:
-            bias = torch_layers.bias_of(layer)
-            rows = highway(rows, layer.weight, bias, self.activation, self.gate == "carry")
+        for layer in self.layers:
+            x = self._through(layer, x)
+        return x
+
+    def _through(self, layer: Any, x: Tensor) -> Tensor:
+        options = self.activation, self.gate == "carry"
+        if not altered.is_plain_linear(layer):
+            return gated(x, layer(x), *options)
+        altered.refresh_weights(layer)
+        weight = layer.weight
+        check_features(x, "input", self.dim, weight)
+        rows = highway(as_rows(x), weight, torch_layers.bias_of(layer), *options)
         return rows if x.dim() == 2 else rows.view(x.shape)
 
     def extra_repr(self) -> str:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from charcnn_ext.nn.altered import refresh_weights
 from charcnn_ext.ops.checks import check_at_least, check_features, check_integers, check_range
 from charcnn_ext.ops.dispatch import is_exporting, joining
 from charcnn_ext.ops.dropout import masked_dropout
@@ -59,11 +60,22 @@ class OutputLayer(nn.Module, ABC):
             nn.init.uniform_(parameter, -bound, bound)
 
     def forward(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput:
-        output = self.target_log_prob(hidden, target)
+        if both := self._in_one_call(hidden, target):
+            return both
+        output = self._in_steps(hidden, target)
         return SoftmaxOutput(output, -output.sum() / (target.long() != self.ignore_index).sum())
 
     def target_log_prob(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The log-probability of each target (...), and 0 at `ignore_index`."""
+        refresh_weights(self)
+        both = self._in_one_call(hidden, target)
+        return both.output if both else self._in_steps(hidden, target)
+
+    def _in_one_call(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput | None:
+        """`forward`, if a single kernel can give it."""
+        return None
+
+    def _in_steps(self, hidden: Tensor, target: Tensor) -> Tensor:
         rows, targets, ignored = self._checked(hidden, target)
         if is_exporting() or torch.jit.is_tracing() or rows.is_meta:
             # The shortcuts depend on the targets' values, which such a program does not know.
@@ -92,12 +104,14 @@ class OutputLayer(nn.Module, ABC):
 
     def log_prob(self, hidden: Tensor) -> Tensor:
         """The log-probability of every class: (..., num_classes)."""
+        refresh_weights(self)
         return self._log_prob(self._rows(hidden)).view(*hidden.shape[:-1], self.num_classes)
 
     def topk(self, hidden: Tensor, k: int) -> TopK:
         """The k most probable classes, exactly: (..., k) each."""
         if not 1 <= k <= self.num_classes:
             raise ValueError(f"k: expected 1 to {self.num_classes}, received {k}")
+        refresh_weights(self)
         parts = [self._topk(rows, k) for rows in self._chunks(hidden)]
         return TopK(*(_joined(part, (*hidden.shape[:-1], k)) for part in zip(*parts, strict=True)))
 
@@ -107,6 +121,7 @@ class OutputLayer(nn.Module, ABC):
     @torch.no_grad()
     def predict(self, hidden: Tensor) -> Tensor:
         """The most probable class: (...)."""
+        refresh_weights(self)
         return _joined([self._predict(rows) for rows in self._chunks(hidden)], hidden.shape[:-1])
 
     def _predict(self, rows: Tensor) -> Tensor:
@@ -115,6 +130,7 @@ class OutputLayer(nn.Module, ABC):
     @torch.no_grad()
     def sample(self, hidden: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """One class drawn from each distribution: (...)."""
+        refresh_weights(self)
         return self._sample(self._rows(hidden), generator).view(hidden.shape[:-1])
 
     @abstractmethod

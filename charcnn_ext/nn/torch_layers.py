@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from charcnn_ext.nn.altered import computes_as
 from charcnn_ext.nn.linear import FusedLinear
 from charcnn_ext.ops.checks import check_choice
 
@@ -174,9 +175,9 @@ def _named(name: str, weights: list[Tensor], biases: Sequence[Tensor | None]) ->
 
 def _check_plain(layer: Any, name: str, *kinds: type[nn.Module]) -> None:
     """The layer must compute what its weights say, and nothing more."""
-    forward = getattr(getattr(layer, "forward", None), "__func__", None)
-    forwards = [kind.forward for kind in kinds] + [FusedLinear.forward]
-    if not isinstance(layer, kinds) or forward not in forwards:
+    if not isinstance(layer, kinds) or not any(
+        computes_as(layer, k) for k in (*kinds, FusedLinear)
+    ):
         expected = " or ".join(f"nn.{kind.__name__}" for kind in kinds)
         raise TypeError(f"{name}: expected a plain {expected}, received {type(layer)}")
     if layer._forward_hooks or layer._forward_pre_hooks or hasattr(layer, "parametrizations"):

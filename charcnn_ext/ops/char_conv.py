@@ -1,5 +1,7 @@
 """Character embedding, convolutions, max over positions and activation: see csrc/char_conv.h."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from charcnn_ext.ops.checks import check_range
 from charcnn_ext.ops.dispatch import Launch, widen
 from charcnn_ext.ops.dropout import dropout as drop
 from charcnn_ext.ops.linear import linear
+
+Layer = Callable[[Tensor], Tensor]
 
 _MAX_CUDA_CONVS = 32  # kMaxConvs in csrc/cuda/char_conv.cu
 
@@ -62,15 +66,55 @@ def char_conv_reference(
     options: ConvOptions,
     dropout: float = 0.0,
 ) -> Tensor:
-    activation, edge, padding_idx, mask_padding = options
     check_range(ids, "character id", embedding.shape[0])
+    embed = partial(F.embedding, weight=embedding, padding_idx=options.padding_idx)
+    widest = max([weight.shape[2] for weight in weights])
+    x, blocked, missing = _embedded(ids, embed, widest, options, dropout)
+    edge = options.conv_padding
+    if _is_traced() or missing or not ids.shape[1]:
+        x, edge = F.pad(x, (0, 0, edge, edge + missing)), 0
+    x = x.transpose(1, 2)
+
+    pooled = []
+    for weight, bias in zip(weights, biases, strict=True):
+        if blocked is None:
+            pooled.append(activate(_best_window(x, weight, bias, edge), options.activation))
+        else:
+            windows = _convolve(x, weight, bias, edge)
+            pooled.append(_pool(windows, blocked, weight.shape[2], options.activation))
+    return torch.cat(pooled, 1)
+
+
+def char_conv_by_calls(
+    ids: Tensor,
+    embed: Layer,
+    convs: Sequence[Layer],
+    widths: Sequence[int],
+    options: ConvOptions,
+    dropout: float,
+) -> Tensor:
+    """`char_conv` for layers that must be called. Each convolution adds its own padding."""
+    x, blocked, missing = _embedded(ids, embed, max(widths), options, dropout)
+    x = F.pad(x, (0, 0, 0, missing)).transpose(1, 2)
+    layers = zip(convs, widths, strict=True)
+    return torch.cat([_pool(f(x), blocked, width, options.activation) for f, width in layers], 1)
+
+
+def _embedded(
+    ids: Tensor, embed: Layer, widest: int, options: ConvOptions, dropout: float
+) -> tuple[Tensor, Tensor | None, int]:
+    """(words, length, char_dim); the positions that no window may cover; and how many zero vectors
+    must still follow for the widest filter to fit.
+    """
+    _, edge, padding_idx, mask_padding = options
     length = ids.shape[1]  # a symbol under torch.export, a tensor under torch.jit.trace
     larger: Any = torch.clamp_min if isinstance(length, Tensor) else torch.sym_max
-    missing = larger(length, max([weight.shape[2] for weight in weights]) - 2 * edge) - length
+    if isinstance(length, int):  # torch 2.11 cannot compile sym_max of two plain numbers
+        larger = max
+    missing = larger(length, widest - 2 * edge) - length
     if padding_idx is not None:
         ids, missing = F.pad(ids, (0, missing), value=padding_idx), 0
-    x = F.embedding(ids, embedding, padding_idx)
-    x = drop(x, dropout)
+    x = drop(embed(ids), dropout)
     blocked = None
     if mask_padding and padding_idx is not None:
         real = ids != padding_idx
@@ -82,20 +126,15 @@ def char_conv_reference(
         if blocked is None:
             blocked = ids.new_zeros(1, 1, x.shape[1] + missing + 2 * edge, dtype=torch.bool)
         blocked, missing = F.pad(blocked, (0, 1), value=True), missing + 1
-    if _is_traced() or missing or not length:
-        x, edge = F.pad(x, (0, 0, edge, edge + missing)), 0
-    x = x.transpose(1, 2)
+    return x, blocked, missing
 
-    pooled = []
-    for weight, bias in zip(weights, biases, strict=True):
-        if blocked is None:
-            pooled.append(activate(_best_window(x, weight, bias, edge), activation))
-        else:
-            excluded = _any_within(blocked, weight.shape[2])
-            windows = _convolve(x, weight, bias, edge).masked_fill(excluded, -torch.inf)
-            best = activate(windows.max(2).values, activation)
-            pooled.append(best.masked_fill(excluded.all(2), 0))
-    return torch.cat(pooled, 1)
+
+def _pool(windows: Tensor, blocked: Tensor | None, width: int, activation: str | None) -> Tensor:
+    if blocked is None:
+        return activate(windows.max(2).values, activation)
+    excluded = _any_within(blocked, width)
+    best = activate(windows.masked_fill(excluded, -torch.inf).max(2).values, activation)
+    return best.masked_fill(excluded.all(2), 0)
 
 
 def _is_traced() -> bool:

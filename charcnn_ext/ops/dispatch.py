@@ -119,7 +119,8 @@ def _wants_reference() -> bool:
 
 def uses_kernels(tensor: Tensor, *, cuda: bool = False) -> bool:
     """Whether an op should run its kernels on this tensor; `cuda` says that it has CUDA ones."""
-    if _wants_reference():
+    # A tensor that wraps others, such as a quantised weight, has no data for a kernel to read.
+    if _wants_reference() or hasattr(tensor, "__tensor_flatten__"):
         return False
     if tensor.is_cpu:
         return True

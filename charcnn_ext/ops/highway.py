@@ -25,7 +25,12 @@ def highway(x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, car
 def highway_reference(
     x: Tensor, weight: Tensor, bias: Tensor, activation: str | None, carry: bool
 ) -> Tensor:
-    hidden, gate = F.linear(x, weight, bias).chunk(2, -1)
+    return gated(x, F.linear(x, weight, bias), activation, carry)
+
+
+def gated(x: Tensor, logits: Tensor, activation: str | None, carry: bool) -> Tensor:
+    """The rest of a layer after its product, in plain PyTorch."""
+    hidden, gate = logits.chunk(2, -1)
     hidden, gate = activate(hidden, activation), torch.sigmoid(gate)
     return gate * x + (1 - gate) * hidden if carry else gate * hidden + (1 - gate) * x
 
