@@ -1,12 +1,12 @@
-import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from charcnn_ext.nn import assignment
 from charcnn_ext.nn.output_layer import OutputLayer, SoftmaxOutput
-from charcnn_ext.ops.checks import check_integers, check_range
+from charcnn_ext.ops.checks import is_symbolic
 from charcnn_ext.ops.cluster_distribution import Layout, cluster_distribution
 from charcnn_ext.ops.cluster_softmax import Clusters, cluster_softmax
 from charcnn_ext.ops.dispatch import needs_grad, uses_kernels, wants_bf16, widen
@@ -38,6 +38,7 @@ class HierarchicalSoftmax(OutputLayer):
     word_rows: Tensor  # word -> row of the weight
     row_words: Tensor  # its inverse
     offsets: Tensor  # cluster -> its first row
+    _indexed: tuple[Tensor | None, int]  # the `clusters` that those follow, and its version
 
     def __init__(
         self,
@@ -55,43 +56,99 @@ class HierarchicalSoftmax(OutputLayer):
         super().__init__(in_features, num_classes, ignore_index, device, dtype)
         self.sparse = sparse
         with torch.device("cpu"):
-            self._assignment = _assign(num_classes, num_clusters, counts, clusters)
+            self._assignment = assignment.assign(num_classes, num_clusters, counts, clusters)
         self.num_clusters = int(self._assignment.max()) + 1
         self.cluster_weight = nn.Parameter(self.weight.new_empty(self.num_clusters, in_features))
         self.cluster_bias = nn.Parameter(self.weight.new_empty(self.num_clusters))
         self.reset_parameters()
+        if self.weight.is_meta:  # Accelerate puts only parameters there, and loads no index
+            self._set_clusters(torch.empty(0, device=device).device)
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
-        self._index_clusters()
+        self._set_clusters()
 
-    def _index_clusters(self) -> None:
+    @torch.inference_mode(False)  # such tensors count no writes, and serve no backward pass
+    def _set_clusters(self, device: torch.device | None = None) -> None:
+        """Make the buffers agree with `_assignment`."""
+        device = device or next(self.parameters()).device  # a pruned `weight` may lag behind
+        old = self._buffers.get("clusters")  # which a loader may hold, to write into it again
+        if old is None or old.device != device or old.is_inference() or not self._is_assigned(old):
+            self.register_buffer("clusters", self._assignment.to(device, copy=True))
         sizes = self._assignment.bincount()
         self.largest_cluster = int(sizes.max())
-        device = next(self.parameters()).device  # a pruned `weight` moves only at the next call
-        self.register_buffer("clusters", self._assignment.to(device, copy=True))
         row_words = self._assignment.argsort(stable=True)
-        self.register_buffer("word_rows", row_words.argsort().to(device), persistent=False)
-        self.register_buffer("row_words", row_words.to(device), persistent=False)
         offsets = nn.functional.pad(sizes.cumsum(0), (1, 0))
-        self.register_buffer("offsets", offsets.to(device), persistent=False)
+        index = {"word_rows": row_words.argsort(), "row_words": row_words, "offsets": offsets}
+        for name, values in index.items():
+            self.register_buffer(name, values.to(device), persistent=False)
+        self._mark_indexed()
+
+    def _follow_clusters(self) -> None:
+        """Many loaders bypass `load_state_dict`: they replace `clusters`, or write into it."""
+        clusters = self.clusters
+        if is_symbolic(clusters):  # a graph can only refuse them
+            self._assert_indexed()
+        elif self._is_untouched():
+            return
+        elif clusters is self._indexed[0] and self._is_assigned(clusters):  # as DDP writes them
+            self._mark_indexed()
+        else:
+            self._assignment = assignment.checked(clusters, self.num_classes, self.num_clusters)
+            self._set_clusters(clusters.device)
+
+    def _mark_indexed(self) -> None:
+        self._indexed = self.clusters, self.clusters._version
+
+    def _is_untouched(self) -> bool:
+        clusters, version = self._indexed
+        return clusters is self.clusters and version == clusters._version
+
+    def _is_assigned(self, clusters: Tensor) -> bool:
+        readable = clusters.dtype == torch.int64 and not is_symbolic(clusters)
+        return readable and torch.equal(clusters.to(self._assignment.device), self._assignment)
+
+    def _assert_indexed(self) -> None:
+        """On about a thousand words, since all of them would take longer than a short call."""
+        step = self.num_classes // 1000 + 1
+        rows, clusters = self.word_rows[::step], self.clusters[::step]
+        inside = (self.offsets[clusters] <= rows) & (rows < self.offsets[clusters + 1])
+        in_vmap = torch._C._are_functorch_transforms_active()  # where `all` leaves the batches
+        torch._assert_async(
+            torch._is_all_true(inside) if in_vmap else inside.all(),
+            "HierarchicalSoftmax: its clusters were changed without load_state_dict. "
+            "Call module.load_state_dict(module.state_dict()) first",
+        )
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Self:
+        """Index a moved module now, so that its first call need not wait for the device."""
+        before = self.clusters
+        super()._apply(fn, recurse)
+        if self.clusters is not before and self._is_assigned(before):
+            self._set_clusters(self.clusters.device)
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_indexed": self._is_untouched()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
+        self._indexed = None, 0
+        if state.get("_indexed") and not self.clusters.is_inference():
+            self._mark_indexed()
         if "row_words" not in self._buffers:  # pickled before 0.4.2
             self.register_buffer("row_words", self.word_rows.argsort(), persistent=False)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         saved = state_dict.get(prefix + "clusters")
         if saved is not None and not saved.is_meta:
-            assignment = _per_word(saved, "clusters", self.num_classes)
-            check_integers(assignment, "clusters")
-            check_range(assignment, "cluster", self.num_clusters)
-            if (used := len(assignment.unique())) != self.num_clusters:
-                raise ValueError(f"clusters: expected {self.num_clusters} in use, received {used}")
-            self._assignment = assignment.to(torch.int64, copy=True)
+            self._assignment = assignment.checked(saved, self.num_classes, self.num_clusters)
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._index_clusters()
+        self._set_clusters()
+
+    def _rows(self, hidden: Tensor) -> Tensor:
+        self._follow_clusters()  # every method passes here before it reads the index
+        return super()._rows(hidden)
 
     def _in_one_call(self, hidden: Tensor, target: Tensor) -> SoftmaxOutput | None:
         """On the CPU, without gradients."""
@@ -157,51 +214,3 @@ class HierarchicalSoftmax(OutputLayer):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, num_clusters={self.num_clusters}, sparse={self.sparse}"
-
-
-def _per_word(values: Any, name: str, num_classes: int) -> Tensor:
-    tensor = torch.as_tensor(values, device="cpu")
-    if tensor.shape != (num_classes,):
-        raise ValueError(f"{name}: expected shape ({num_classes},), received {tuple(tensor.shape)}")
-    return tensor
-
-
-def _assign(num_classes: int, num_clusters: int | None, counts: Any, clusters: Any) -> Tensor:
-    """Each word's cluster, numbered from 0 with none empty."""
-    if clusters is not None:
-        if counts is not None:
-            raise ValueError("expected counts or clusters, received both")
-        given = _per_word(clusters, "clusters", num_classes)
-        check_integers(given, "clusters")
-        if given.min() < 0:
-            raise ValueError(f"clusters: expected at least 0, received {int(given.min())}")
-        labels, assignment = given.unique(return_inverse=True)
-        if num_clusters not in (None, len(labels)):
-            raise ValueError(f"clusters: expected {num_clusters} in use, received {len(labels)}")
-        return assignment
-
-    if num_clusters is None:
-        num_clusters = math.isqrt(num_classes - 1) + 1
-    if not 1 <= num_clusters <= num_classes:
-        raise ValueError(f"num_clusters: expected 1 to {num_classes}, received {num_clusters}")
-    if counts is None:
-        return torch.randperm(num_classes) * num_clusters // num_classes
-    frequencies = _per_word(counts, "counts", num_classes).double()
-    if not (frequencies.min() >= 0 and frequencies.isfinite().all()):
-        received = float(frequencies.min() if frequencies.min() < 0 else frequencies.max())
-        raise ValueError(f"counts: expected finite numbers of at least 0, received {received}")
-    return _by_frequency(frequencies, num_clusters)
-
-
-def _by_frequency(frequencies: Tensor, num_clusters: int) -> Tensor:
-    """Runs of the words by frequency, each with an equal sum of share of text and share of words.
-
-    By words alone, the first cluster is so probable that SGD oscillates on it. By text alone, the
-    last clusters are so large that a batch reads most of the weight.
-    """
-    frequencies, order = frequencies.sort(descending=True, stable=True)
-    masses, ranks = frequencies + (frequencies.mean() or 1), torch.arange(len(order))
-    clusters = ((masses.cumsum(0) - masses) / masses.sum() * num_clusters).long()
-    clusters = clusters.maximum(ranks * num_clusters // len(order))  # against rounding
-    clusters = (clusters - ranks).cummin(0).values + ranks  # a heavy word must not skip a cluster
-    return clusters[order.argsort()]

@@ -9,16 +9,20 @@ def check_integers(ids: Tensor, name: str) -> None:
         raise TypeError(f"{name}: expected an integer dtype, received {ids.dtype}")
 
 
-def check_range(ids: Tensor, name: str, limit: int) -> None:
-    """Only on the CPU and outside a trace; elsewhere the look-up that follows fails instead."""
-    if (
+def is_symbolic(tensor: Tensor) -> bool:
+    """Whether Python may not read its values, as in a trace."""
+    return (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or torch._C._are_functorch_transforms_active()
-        or type(ids) is not Tensor
-        or not ids.is_cpu
-        or not ids.numel()
-    ):
+        or type(tensor) is not Tensor
+        or tensor.is_meta
+    )
+
+
+def check_range(ids: Tensor, name: str, limit: int) -> None:
+    """Only on the CPU and outside a trace; elsewhere the look-up that follows fails instead."""
+    if is_symbolic(ids) or not ids.is_cpu or not ids.numel():
         return
     lowest, highest = map(int, ids.aminmax())
     if lowest < 0 or highest >= limit:
