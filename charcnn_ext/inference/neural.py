@@ -1,6 +1,7 @@
 """A frozen neural model behind the shared interface."""
 
 import math
+import pickle
 from collections.abc import Callable, Iterable
 from functools import cached_property, wraps
 from itertools import batched
@@ -85,6 +86,15 @@ class NeuralModel(Model):
         self.has_highway = network.config.highway_layers + network.config.mlp_layers > 0
         self._inputs = WordCache(self._context_inputs)
         self._unit_vectors: dict[bool, Tensor] = {}
+
+    def __getstate__(self) -> bytes:
+        """Without the caches, and as bytes: multiprocessing would move tensors to shared memory,
+        from under the NumPy views of them.
+        """
+        return pickle.dumps(self.network)
+
+    def __setstate__(self, state: bytes) -> None:
+        type(self).__init__(self, pickle.loads(state))
 
     def _context_inputs(self, words: list[str]) -> Tensor:
         """All that depends on the word alone: its vector, or for an LSTM the first gates."""

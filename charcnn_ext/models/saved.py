@@ -191,9 +191,10 @@ def load_model(folder: str | Path) -> tuple[LanguageModel | NgramModel, Lexicon]
         import torch
 
         from charcnn_ext.models.neural import LanguageModel
+        from charcnn_ext.ops.dispatch import on_cpu_by_default
 
         weights = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), on_cpu_by_default():
             model = LanguageModel(config, lexicon, clusters=weights.get("output.clusters"))
         model.float().load_state_dict(weights)  # whatever torch's default dtype
     return model.eval(), lexicon

@@ -158,6 +158,11 @@ def without_autocast(device_type: str) -> AbstractContextManager:
     return nullcontext()
 
 
+def on_cpu_by_default() -> AbstractContextManager:
+    """Undoes the caller's `set_default_device`, if any: torch's context slows every call in it."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 def joining() -> AbstractContextManager:
     """For `cat` and `stack`, which CPU autocast refuses the half-precision type it does not use."""
     return without_autocast("cpu")

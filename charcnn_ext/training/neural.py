@@ -16,6 +16,7 @@ from charcnn_ext.models.config import ModelConfig
 from charcnn_ext.models.lexicon import Lexicon
 from charcnn_ext.models.neural import LanguageModel
 from charcnn_ext.ops import native, reference_backend, retain_freed_memory
+from charcnn_ext.ops.dispatch import on_cpu_by_default, without_autocast
 from charcnn_ext.text import Corpus, Streams
 from charcnn_ext.training import design
 from charcnn_ext.training.checkpoint import Checkpoint
@@ -53,8 +54,7 @@ def train_neural(config: TrainConfig) -> Result | None:
             require("tensorboard", "tensorboard")
         if config.run.backend == "reference":
             stack.enter_context(reference_backend())
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(torch.float32)
+        _set_aside_callers_settings(stack, world.device)
         retain_freed_memory()
         report = stack.enter_context(contextlib.closing(Reporter(world.rank == 0)))
         folder = world.on_first(lambda: stack.enter_context(claim_folder(config)))
@@ -83,6 +83,15 @@ def train_neural(config: TrainConfig) -> Result | None:
         device=world.device.type,
         precision="bf16" if trainer.step.bf16 else "fp32",
     )
+
+
+def _set_aside_callers_settings(stack: contextlib.ExitStack, device: torch.device) -> None:
+    stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+    torch.set_default_dtype(torch.float32)
+    stack.enter_context(torch.inference_mode(False))
+    stack.enter_context(torch.enable_grad())
+    stack.enter_context(without_autocast(device.type))
+    stack.enter_context(on_cpu_by_default())
 
 
 def _prepare(

@@ -1,8 +1,10 @@
 import itertools
 import json
 import math
+import pickle
 import random
 from concurrent.futures import ThreadPoolExecutor
+from multiprocessing.reduction import ForkingPickler
 from unittest import mock
 
 import numpy as np
@@ -90,18 +92,40 @@ def test_a_lane_is_read_again_only_until_it_agrees(run, forget_bias, fewest, mos
     assert fewest <= again <= most
 
 
+def neural_results(folder, data):
+    lm = load(folder)
+    scores = lm.perplexity(data / "test.txt"), lm.score(["the looooked cat sat"])
+    vectors = lm.embed(["cat"]).tolist(), lm.neighbors("cat"), lm.hidden_states("a").tolist()
+    return scores, vectors, lm.suggest("the"), lm.generate(seed=0)
+
+
 @pytest.mark.parametrize("kind", NEURAL)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float64])
 def test_the_default_dtype_changes_no_result(run, data, kind, dtype, set_default_dtype):
-    def results():
-        lm = load(run(kind))
-        scores = lm.perplexity(data / "test.txt"), lm.score(["the looooked cat sat"])
-        vectors = lm.embed(["cat"]).tolist(), lm.neighbors("cat"), lm.hidden_states("a").tolist()
-        return scores, vectors, lm.suggest("the"), lm.generate(seed=0)
-
-    expected = results()
+    expected = neural_results(run(kind), data)
     set_default_dtype(dtype)
-    assert results() == expected
+    assert neural_results(run(kind), data) == expected
+
+
+@pytest.mark.parametrize("kind", NEURAL)
+def test_the_default_device_changes_no_result(run, data, kind):
+    expected = neural_results(run(kind), data)
+    with torch.device("meta"):
+        assert neural_results(run(kind), data) == expected
+
+
+@pytest.mark.parametrize("dumps", [pickle.dumps, ForkingPickler.dumps])
+def test_a_model_can_be_sent_to_another_process(run, kind, dumps):
+    def results(lm):
+        return lm.score(["the looooked cat sat"]), lm.suggest("the"), lm.generate(seed=0)
+
+    alone = load(run(kind), warm_up=False)
+    for lm in (alone, load(run(kind), warm_up=False).mix(load(run("ngram")), weight=0.3)):
+        expected = results(lm)
+        assert results(pickle.loads(dumps(lm))) == expected
+        assert results(lm) == expected
+    if kind != "ngram":
+        assert not any(weight.is_shared() for weight in alone.network.parameters())
 
 
 def test_sentences_share_the_work_of_their_common_beginning(run, monkeypatch):

@@ -221,6 +221,22 @@ def test_fine_tuning(runs):
         runs.train("wider", hidden_size=13, **shared)
 
 
+@pytest.mark.parametrize(
+    "setting",
+    [
+        torch.no_grad,
+        torch.inference_mode,
+        lambda: torch.autocast("cpu", torch.bfloat16),
+        lambda: torch.device("meta"),
+    ],
+)
+def test_the_callers_modes_do_not_reach_the_run(runs, setting):
+    runs.train("plain", softmax="hierarchical")
+    with setting():
+        runs.train("other", softmax="hierarchical")
+    assert runs.outcome("other") == runs.outcome("plain")
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
 def test_the_callers_default_dtype_is_neither_used_nor_changed(runs, dtype, set_default_dtype):
     runs.train("plain", softmax="hierarchical")
