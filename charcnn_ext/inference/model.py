@@ -216,7 +216,7 @@ class Model(ABC):
 
     def _context_words(self, context: str) -> list[str]:
         """A line end or `</s>` closes a sentence; the last one may stay open."""
-        *closed, last = context.split("\n")
+        *closed, last = checked_text(context).split("\n")
         words = [word for line in closed for word in (*self.text.words(line), EOS)]
         return words + self.text.words(f"{last} {EOS}")
 
@@ -263,7 +263,13 @@ class Model(ABC):
 
 def as_strings(strings: Iterable[str]) -> Iterable[str]:
     """A lone string is one item, not one for each character."""
-    return [strings] if isinstance(strings, str) else strings
+    return map(checked_text, [strings] if isinstance(strings, str | bytes) else strings)
+
+
+def checked_text(text: str) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"expected text as a str, received {type(text).__name__} {repr(text)[:40]}")
+    return text
 
 
 @dataclass(frozen=True, eq=False)
@@ -290,7 +296,7 @@ class State:
 
 def normalise(word: str, text: TextOptions) -> str:
     """One word in the form that the model would read it, without being split."""
-    return " ".join(TextOptions(lowercase=text.lowercase).words(f"{word} {EOS}"))
+    return " ".join(TextOptions(lowercase=text.lowercase).words(f"{checked_text(word)} {EOS}"))
 
 
 class Mixture(Model):

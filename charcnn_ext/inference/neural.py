@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from charcnn_ext.errors import CharCNNError
-from charcnn_ext.inference.model import Model, as_strings, normalise
+from charcnn_ext.inference.model import Model, as_strings, checked_text, normalise
 from charcnn_ext.inference.sampling import Sampler, best, check_k
 from charcnn_ext.inference.word_cache import WordCache
 from charcnn_ext.models.context import State
@@ -289,7 +289,7 @@ class NeuralModel(Model):
         return torch.from_numpy(np.where(allowed[self._row_words], self._row_words, -1))
 
     def hidden_states(self, sentence: str) -> Tensor:
-        return torch.cat(self._hidden_tiles(self.text.words(sentence)))[1:]
+        return torch.cat(self._hidden_tiles(self.text.words(checked_text(sentence))))[1:]
 
     @frozen
     def _hidden_tiles(self, words: list[str]) -> list[Tensor]:
@@ -325,7 +325,7 @@ class NeuralModel(Model):
         unit, words = torch.nn.functional.normalize, self.vocabulary.words
         if before_highway not in self._unit_vectors:
             self._unit_vectors[before_highway] = unit(self._vectors(words, before_highway))
-        query = unit(self.embed(word, before_highway=before_highway))
+        query = unit(self.embed([word], before_highway=before_highway))
         cosines = linear(query, self._unit_vectors[before_highway])[0].cpu().numpy()
         cosines[[EOS_ID, UNK_ID, *self.vocabulary.ids([normalise(word, self.text)])]] = -np.inf
         return [(words[i], float(cosines[i])) for i in best(cosines, k).tolist()]

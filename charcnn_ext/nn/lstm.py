@@ -49,8 +49,6 @@ class FusedLSTM(nn.LSTM):
         self, x: Tensor, state: State | None = None, index: Tensor | None = None
     ) -> tuple[Tensor, State]:
         """x is (steps, batch, input_size), or (rows, input_size) with an index (steps, batch)."""
-        if not isinstance(x, Tensor):
-            raise TypeError(f"input: expected a tensor, received {type(x).__name__}")
         if self.batch_first:
             raise ValueError("batch_first: expected False; transpose the input instead")
         weight = self._weights(0)[0]

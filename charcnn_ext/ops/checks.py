@@ -4,7 +4,13 @@ import torch
 from torch import Tensor
 
 
+def _check_tensor(x: object, name: str) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name}: expected a tensor, received {type(x).__name__}")
+
+
 def check_integers(ids: Tensor, name: str) -> None:
+    _check_tensor(ids, name)
     if ids.is_floating_point() or ids.is_complex() or ids.dtype == torch.bool:
         raise TypeError(f"{name}: expected an integer dtype, received {ids.dtype}")
 
@@ -32,6 +38,7 @@ def check_range(ids: Tensor, name: str, limit: int) -> None:
 
 def check_features(x: Tensor, name: str, features: int, weight: Tensor) -> None:
     """`x` must be (..., features), and match the weight that it will meet."""
+    _check_tensor(x, name)
     if x.dim() == 0 or x.shape[-1] != features:
         raise ValueError(f"{name}: expected shape (..., {features}), received {tuple(x.shape)}")
     if x.device != weight.device:

@@ -92,6 +92,9 @@ def _set_aside_callers_settings(stack: contextlib.ExitStack, device: torch.devic
     stack.enter_context(torch.enable_grad())
     stack.enter_context(without_autocast(device.type))
     stack.enter_context(on_cpu_by_default())
+    # Or a random search would draw the same options after every run.
+    gpus = torch.cuda.device_count() if torch.cuda.is_initialized() else 0
+    stack.enter_context(torch.random.fork_rng(devices=range(gpus)))
 
 
 def _prepare(

@@ -1,8 +1,11 @@
 """Presets and recipes: the defaults that `--model` and `--recipe` choose."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from charcnn_ext.errors import CharCNNError
 from charcnn_ext.models.config import ModelConfig
@@ -52,6 +55,7 @@ def configure(**options: Any) -> TrainConfig:
     Those come from the resumed run if there is one, and otherwise from the preset and the recipe,
     with the architecture and text options of a model that is being fine-tuned.
     """
+    options = {name: _plain(value) for name, value in options.items()}
     stored = stored_options(Path(options["out"])) if _resumes(options) else None
     if stored:
         defaults = stored.flat() | {"max_steps": None, "json": False}
@@ -68,6 +72,15 @@ def configure(**options: Any) -> TrainConfig:
         for name, group in dataclasses.asdict(TrainConfig()).items()
     }
     return from_json(TrainConfig, grouped | values)
+
+
+def _plain(value: Any) -> Any:
+    """Paths and NumPy's numbers, as a sweep gives them, in the types that a run stores."""
+    if isinstance(value, list | tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
 def _resumes(options: Options) -> bool:

@@ -114,6 +114,15 @@ def test_the_default_device_changes_no_result(run, data, kind):
         assert neural_results(run(kind), data) == expected
 
 
+@pytest.mark.parametrize("text", [None, float("nan"), 7, b"the", ["the", "cat"]])
+def test_only_strings_are_text(run, text):
+    lm = load(run("char"))
+    lists = [lambda x: lm.score(["the", x]), lambda x: lm.embed(["the", x])]
+    for call in [*lists, lm.neighbors, lm.suggest, lm.generate, lm.hidden_states]:
+        with pytest.raises(TypeError, match=f"as a str, received {type(text).__name__}"):
+            call(text)
+
+
 @pytest.mark.parametrize("dumps", [pickle.dumps, ForkingPickler.dumps])
 def test_a_model_can_be_sent_to_another_process(run, kind, dumps):
     def results(lm):

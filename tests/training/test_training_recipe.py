@@ -1,6 +1,7 @@
 import itertools
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -235,6 +236,20 @@ def test_the_callers_modes_do_not_reach_the_run(runs, setting):
     with setting():
         runs.train("other", softmax="hierarchical")
     assert runs.outcome("other") == runs.outcome("plain")
+
+
+def test_the_callers_random_numbers_go_on_where_they_were(runs):
+    before = torch.get_rng_state()
+    runs.train()
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_options_may_be_paths_and_numpy_numbers(runs):
+    plain = runs.options("run", dropout=0.25, recipe="tuned")
+    typed = {"data": runs.data, "out": runs.root / "run", "dropout": np.float32(0.25)}
+    typed |= {"epochs": np.int64(2), "filters": [np.int64(4)] * 3}
+    assert configure(**plain | typed) == configure(**plain)
+    assert configure(**plain | {"filters": np.full(3, 4)}) == configure(**plain)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
