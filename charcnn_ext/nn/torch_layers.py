@@ -203,11 +203,18 @@ def adopt(module: nn.Module, parts: Parts) -> None:
         if key.endswith(".bias") and key not in parts:
             _set(module, key, None)
     _check_fit(module.state_dict(), parts)
+    copies: dict[tuple, nn.Parameter] = {}  # by where their parts lie, so that tied layers stay so
     for key, pieces in parts.items():
         if len({part.requires_grad for part in pieces}) > 1:
             raise ValueError(f"{key}: expected both halves frozen or neither, received one")
-        joined = torch.cat([part.detach() for part in pieces]).contiguous()
-        _set(module, key, nn.Parameter(joined, pieces[0].requires_grad))
+        places = tuple((part.data_ptr() or id(part), part.shape, part.stride()) for part in pieces)
+        if places not in copies:
+            taken = {place for others in copies for place in others}
+            if pieces[0].requires_grad and len(set(places) - taken) < len(places):
+                raise ValueError(f"{key}: expected both halves tied to one layer or neither")
+            joined = torch.cat([part.detach() for part in pieces]).contiguous()
+            copies[places] = nn.Parameter(joined, pieces[0].requires_grad)
+        _set(module, key, copies[places])
 
 
 def write_back(state: dict[str, Tensor], parts: Parts) -> None:

@@ -100,6 +100,9 @@ class Scaled(nn.Embedding):
         return 2 * super().forward(ids)
 
 
+SHARED = nn.Linear(6, 6)
+
+
 def pair(second):
     return {"highway": [(nn.Linear(6, 6), second)], "gate": "carry"}
 
@@ -133,6 +136,10 @@ def pair(second):
         ({"highway": [nn.Linear(6, 6)] * 2, "gate": "carry"}, r"\[\(hidden, gate\)\]"),
         (pair(nn.Linear(6, 6, bias=False)), "both to have one or neither"),
         (pair(nn.Linear(6, 6).requires_grad_(False)), "both halves frozen or neither"),
+        (
+            {"highway": [(SHARED, nn.Linear(6, 6)), (SHARED, nn.Linear(6, 6))], "gate": "carry"},
+            "layers.1.weight: expected both halves tied",
+        ),
         ({"projection": nn.Linear(7, 2)}, r"projection.weight: .* \(2, 6\), received \(2, 7\)"),
         ({"mask_padding": True}, "expected a padding_idx"),
     ],
@@ -158,3 +165,14 @@ def test_to_torch_writes_nothing_unless_all_fits(change, message):
     with pytest.raises(ValueError, match=message):
         originals.Fairseq().swap().to_torch(**destination.layers() | change)
     assert_close(destination.state_dict(), before, rtol=0, atol=0)
+
+
+def test_tied_layers_stay_tied():
+    layer, x = nn.Linear(6, 12), torch.randn(5, 6)
+    module = FusedHighway.from_torch([layer, layer], gate="transform")
+    module(x).sum().backward()
+    for _ in range(2):
+        hidden, gate = layer(x).chunk(2, 1)
+        x = torch.lerp(x, hidden.relu(), gate.sigmoid())
+    x.sum().backward()
+    assert_close(*([p.grad for p in m.parameters()] for m in (module, layer)))
