@@ -91,9 +91,10 @@ class HierarchicalSoftmax(OutputLayer):
             self._assert_indexed()
         elif self._is_untouched():
             return
-        elif clusters is self._indexed[0] and self._is_assigned(clusters):  # as DDP writes them
+        elif self._is_assigned(clusters) and clusters is self._indexed[0]:  # as DDP writes them
             self._mark_indexed()
         else:
+            self._indexed = None, 0  # first, or another thread could take the branch above
             self._assignment = assignment.checked(clusters, self.num_classes, self.num_clusters)
             self._set_clusters(clusters.device)
 
