@@ -86,11 +86,11 @@ class HierarchicalSoftmax(OutputLayer):
 
     def _follow_clusters(self) -> None:
         """Many loaders bypass `load_state_dict`: they replace `clusters`, or write into it."""
+        if not torch.compiler.is_compiling() and self._is_untouched():
+            return
         clusters = self.clusters
         if is_symbolic(clusters):  # a graph can only refuse them
             self._assert_indexed()
-        elif self._is_untouched():
-            return
         elif self._is_assigned(clusters) and clusters is self._indexed[0]:  # as DDP writes them
             self._mark_indexed()
         else:
@@ -103,7 +103,8 @@ class HierarchicalSoftmax(OutputLayer):
 
     def _is_untouched(self) -> bool:
         clusters, version = self._indexed
-        return clusters is self.clusters and version == clusters._version
+        present = self._buffers["clusters"]  # much faster than the attribute
+        return clusters is not None and clusters is present and version == clusters._version
 
     def _is_assigned(self, clusters: Tensor) -> bool:
         readable = clusters.dtype == torch.int64 and not is_symbolic(clusters)
@@ -159,7 +160,8 @@ class HierarchicalSoftmax(OutputLayer):
         rows, targets = self._flat(hidden, target)
         cluster_weight, cluster_bias, weight, bias = tensors
         levels = cluster_weight, widen(cluster_bias), weight, bias
-        layout = self.offsets, self.word_rows, self.clusters
+        buffers = self._buffers
+        layout = buffers["offsets"], buffers["word_rows"], buffers["clusters"]
         output, loss = hierarchical_softmax(
             widen(rows), targets, *levels, *layout, self.ignore_index, wants_bf16()
         )
