@@ -222,9 +222,8 @@ class FusedCharCNN(nn.Module):
 
     def pool(self, words: Tensor) -> Tensor:
         """`encode` before the highway and the projection."""
-        return (self._pool_by_weights if self._pools_plainly() else self._pool_by_calls)(
-            words.long()
-        )
+        pool = self._pool_by_weights if self._pools_plainly() else self._pool_by_calls
+        return pool(words.long())
 
     def _pool_by_weights(self, words: Tensor, index: Tensor | None = None) -> Tensor:
         """With an `index`, those rows of the result."""
