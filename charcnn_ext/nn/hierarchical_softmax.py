@@ -171,8 +171,8 @@ class HierarchicalSoftmax(OutputLayer):
         return Clusters(self.weight, self.bias, self.offsets, self.largest_cluster)
 
     def _target_log_prob(self, rows: Tensor, targets: Tensor, ignored: Tensor) -> Tensor:
-        cluster_ids = self.clusters.index_select(0, targets).masked_fill(ignored, -1)
-        word_rows = self.word_rows.index_select(0, targets).masked_fill(ignored, -1)
+        cluster_ids = self.clusters.index_select(0, targets).masked_fill_(ignored, -1)
+        word_rows = self.word_rows.index_select(0, targets).masked_fill_(ignored, -1)
         first = full_softmax_by_logits(rows, self.cluster_weight, self.cluster_bias, cluster_ids)
         return first + cluster_softmax(rows, self._second_level(), word_rows, self.sparse)
 

@@ -103,7 +103,7 @@ def _launch_on_gpu(kernel: str, device: torch.device, arguments: tuple) -> None:
         return workspace[-1].data_ptr()
 
     with torch.cuda.device(device.index):
-        stream = torch.cuda.current_stream(device.index).cuda_stream
+        stream = torch._C._cuda_getCurrentRawStream(device.index)  # spares making a Stream
         context = 1, False, stream, torch.are_deterministic_algorithms_enabled(), allocate
         getattr(cuda(), kernel)(context, arguments)
 

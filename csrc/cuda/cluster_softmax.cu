@@ -11,11 +11,13 @@
 namespace charcnn {
 namespace {
 
-constexpr int kRows = 16, kColumns = kThreads;  // of a tile
-constexpr int kDepth = kLanes;                  // that a product advances at a time
+constexpr int kColumns = kThreads;  // of a tile
+constexpr int kBlocksAtOnce = 6;    // on a multiprocessor, to keep enough loads in flight
 
 // What is summed over the clusters before each one.
 enum Sum { kTokens, kTokenTiles, kGradientRows, kGradientTiles, kSums };
+
+__host__ __device__ constexpr int tile_rows(int tiles) { return tiles == kTokenTiles ? 16 : 32; }
 
 struct Groups {
   const Index *offsets, *targets;
@@ -72,7 +74,7 @@ __global__ void __launch_bounds__(kThreads) sum_clusters(const Groups groups) {
     CHARCNN_ASSERT(words <= groups.largest, "expected room for the largest cluster");
     const Index rows = groups.compact && tokens == 0 ? 0 : words;
     const Index items = sum == kTokens || sum == kTokenTiles ? tokens : rows;
-    return sum == kTokenTiles || sum == kGradientTiles ? ceil_div(items, kRows) : items;
+    return sum == kTokenTiles || sum == kGradientTiles ? ceil_div(items, tile_rows(sum)) : items;
   };
   const Index total = running_sum(groups.clusters, amount,
                                   [&](Index cluster, Index before) { starts[cluster] = before; });
@@ -113,7 +115,7 @@ __global__ void __launch_bounds__(kThreads) sort_tokens(const Groups groups) {
 Groups group(const Context& context, const ClusterSoftmax& op, Index largest, Index rows,
              bool compact) {
   const Index tokens = op.tokens(), clusters = op.clusters();
-  require(std::max({tokens, clusters, largest, op.dim()}) < INT_MAX - kColumns,
+  require(std::max({tokens, clusters, largest, op.dim() * kColumns}) < INT_MAX - kColumns,
           "too many tokens, clusters or dimensions");
   Groups groups{op.offsets.as<Index>(),
                 op.targets.as<Index>(),
@@ -134,7 +136,7 @@ Groups group(const Context& context, const ClusterSoftmax& op, Index largest, In
   return groups;
 }
 
-// A block's share of a product: up to kRows of one cluster's tokens or words, by kColumns columns.
+// A block's share of a product: some of one cluster's tokens or words, by kColumns columns.
 struct Tile {
   bool exists;
   Index cluster;
@@ -145,63 +147,73 @@ struct Tile {
     const Index tile = blockIdx.x / across, *starts = groups.starts(tiles);
     exists = tile < starts[groups.clusters];
     cluster = exists ? groups.find(starts, tile) : 0;
-    first_row = (tile - starts[cluster]) * kRows;
+    first_row = (tile - starts[cluster]) * tile_rows(tiles);
     first_column = blockIdx.x % across * kColumns;
   }
 };
 
 enum class Adjacent { columns, depths };  // which of the right operand's lie together in memory
 
-// Calls write(row, column, the sum over k of left(row, k) * right(column, k)) for a tile of at
-// least one row and column. A thread owns a column, and holds the right operand in registers; the
-// left one is broadcast from shared memory. Indices past an edge are clamped, not branched on, so
-// that a step's loads are all in flight together.
-template <Adjacent Layout, class Left, class Right, class Write>
+// Calls write(row, the sum over k of left(row, k) * right(threadIdx.x, k)) for a tile of at least
+// one row and column, advancing by Depth. A thread owns a column, and holds the right operand in
+// registers; the left one is broadcast from shared memory. Indices past an edge are clamped, not
+// branched on, so that a step's loads are all in flight together.
+template <Adjacent Layout, int Rows, int Depth, class Left, class Right, class Write>
 CHARCNN_INLINE void multiply(int rows, int columns, int depth, Left left, Right right,
                              Write write) {
-  __shared__ __align__(16) float lefts[kDepth][kRows + 4];
+  static_assert(Layout == Adjacent::columns || Depth == kLanes);
+  __shared__ __align__(16) float lefts[Depth][Rows + 4];
   const int column = threadIdx.x;
-  float sums[kRows] = {};
-  for (int first = 0; first < depth; first += kDepth) {
-    const int lanes_k = min(first + lane(), depth - 1);
-    float rights[kDepth];
+  const int own_rows = warp() * kLanes < columns ? rows : 0;
+  float sums[Rows] = {};
+  for (int first = 0; first < depth; first += Depth) {
+    const int own_k = threadIdx.x % Depth, clamped_k = min(first + own_k, depth - 1);
+    float rights[Depth];
 #pragma unroll
-    for (int i = 0; i < kDepth; ++i) {
+    for (int i = 0; i < Depth; ++i) {
       rights[i] = Layout == Adjacent::columns
                       ? right(min(column, columns - 1), min(first + i, depth - 1))
-                      : right(min(warp() * kLanes + i, columns - 1), lanes_k);
+                      : right(min(warp() * kLanes + i, columns - 1), clamped_k);
     }
 #pragma unroll
-    for (int i = 0; i < kRows; i += kWarps) {
-      lefts[lane()][i + warp()] = left(min(i + warp(), rows - 1), lanes_k);
+    for (int i = 0; i < Rows; i += kThreads / Depth) {
+      const int row = i + threadIdx.x / Depth;
+      const float value = left(min(row, rows - 1), clamped_k);
+      lefts[own_k][row] = first + own_k < depth ? value : 0;
     }
     if constexpr (Layout == Adjacent::depths) {
-      __shared__ float transposed[kColumns][kDepth + 1];
+      __shared__ float transposed[kColumns][Depth + 1];
 #pragma unroll
-      for (int i = 0; i < kDepth; ++i) transposed[warp() * kLanes + i][lane()] = rights[i];
+      for (int i = 0; i < Depth; ++i) transposed[warp() * kLanes + i][lane()] = rights[i];
       __syncthreads();
 #pragma unroll
-      for (int k = 0; k < kDepth; ++k) rights[k] = transposed[column][k];
+      for (int k = 0; k < Depth; ++k) rights[k] = transposed[column][k];
     } else {
       __syncthreads();
     }
 #pragma unroll
-    for (int k = 0; k < kDepth; ++k) {
-      if (first + k >= depth) break;
+    for (int k = 0; k < Depth; ++k) rights[k] = first + k < depth ? rights[k] : 0;
 #pragma unroll
-      for (int row = 0; row < kRows; ++row) sums[row] += lefts[k][row] * rights[k];
+    for (int four = 0; four < Rows; four += 4) {
+      if (four >= own_rows) break;
+#pragma unroll
+      for (int k = 0; k < Depth; ++k) {
+#pragma unroll
+        for (int row = four; row < four + 4; ++row) sums[row] += lefts[k][row] * rights[k];
+      }
     }
     __syncthreads();
   }
+  if (column >= columns) return;
 #pragma unroll
-  for (int row = 0; row < kRows; ++row) {
-    if (row < rows && column < columns) write(row, column, sums[row]);
+  for (int row = 0; row < Rows; ++row) {
+    if (row < rows) write(row, sums[row]);
   }
 }
 
 // Tokens by words, over the dimensions.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     find_logits(const Groups groups, const T* hidden, const T* weight, const T* bias,
                 float* logits) {
   const Tile tile(groups, kTokenTiles, groups.largest);
@@ -210,14 +222,13 @@ __global__ void __launch_bounds__(kThreads)
   const Index place = groups.starts(kTokens)[tile.cluster] + tile.first_row;
   const Index word = groups.offsets[tile.cluster] + tile.first_column;
   const T* words = weight + word * dim;
-  multiply<Adjacent::depths>(
+  const float own_bias = bias[word + min(int(threadIdx.x), columns - 1)];
+  float* own = logits + place * groups.largest + tile.first_column + threadIdx.x;
+  multiply<Adjacent::depths, tile_rows(kTokenTiles), kLanes>(
       groups.counts[tile.cluster] - tile.first_row, columns, dim,
       [&](int row, int k) { return float(hidden[Index{groups.order[place + row]} * dim + k]); },
-      [&](int column, int k) { return float(words[Index{column} * dim + k]); },
-      [&](int row, int column, float sum) {
-        logits[(place + row) * groups.largest + tile.first_column + column] =
-            sum + float(bias[word + column]);
-      });
+      [&](int column, int k) { return float(words[column * dim + k]); },
+      [&](int row, float sum) { own[row * groups.largest] = sum + own_bias; });
 }
 
 // A warp a token: turns its logits into residuals.
@@ -249,7 +260,7 @@ __global__ void __launch_bounds__(kThreads)
 
 // Tokens by dimensions, over the words.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     find_directions(const Groups groups, const float* residuals, const T* weight,
                     float* directions) {
   const int dim = groups.dim;
@@ -257,19 +268,18 @@ __global__ void __launch_bounds__(kThreads)
   if (!tile.exists) return;
   const Index place = groups.starts(kTokens)[tile.cluster] + tile.first_row;
   const T* words = weight + groups.offsets[tile.cluster] * dim + tile.first_column;
-  multiply<Adjacent::columns>(
+  float* own = directions + tile.first_column + threadIdx.x;
+  multiply<Adjacent::columns, tile_rows(kTokenTiles), kLanes>(
       groups.counts[tile.cluster] - tile.first_row, dim - tile.first_column,
       groups.words(tile.cluster),
       [&](int row, int k) { return residuals[(place + row) * groups.largest + k]; },
       [&](int column, int k) { return float(words[Index{k} * dim + column]); },
-      [&](int row, int column, float sum) {
-        directions[Index{groups.order[place + row]} * dim + tile.first_column + column] = sum;
-      });
+      [&](int row, float sum) { own[Index{groups.order[place + row]} * dim] = sum; });
 }
 
 // Words by dimensions, over the tokens. The bias is one more dimension, in which every token is 1.
 template <class T>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, kBlocksAtOnce)
     find_gradients(const Groups groups, const float* residuals, const float* grad_log_probs,
                    const T* hidden, T* grad_weight, T* grad_bias) {
   const int dim = groups.dim;
@@ -278,22 +288,19 @@ __global__ void __launch_bounds__(kThreads)
   const Index place = groups.starts(kTokens)[tile.cluster];
   const Index word = groups.starts(kGradientRows)[tile.cluster] + tile.first_row;
   const int* tokens = groups.order + place;
-  multiply<Adjacent::columns>(
+  const int d = tile.first_column + threadIdx.x, stride = d < dim ? dim : 1;
+  const T* inputs = hidden + min(d, dim - 1);
+  const float* lines = residuals + place * groups.largest + tile.first_row;
+  T* own = d < dim ? grad_weight + word * dim + d : grad_bias + word;
+  multiply<Adjacent::columns, tile_rows(kGradientTiles), 16>(
       groups.words(tile.cluster) - tile.first_row, dim + 1 - tile.first_column,
       groups.counts[tile.cluster],
-      [&](int row, int k) {
-        return residuals[(place + k) * groups.largest + tile.first_row + row] *
-               grad_log_probs[tokens[k]];
-      },
-      [&](int column, int k) {
-        const int d = tile.first_column + column;
-        const float value = hidden[Index{tokens[k]} * dim + min(d, dim - 1)];
+      [&](int row, int k) { return lines[k * groups.largest + row] * grad_log_probs[tokens[k]]; },
+      [&](int, int k) {
+        const float value = inputs[Index{tokens[k]} * dim];
         return d < dim ? value : 1.0f;
       },
-      [&](int row, int column, float sum) {
-        const int d = tile.first_column + column;
-        *(d < dim ? grad_weight + (word + row) * dim + d : grad_bias + word + row) = sum;
-      });
+      [&](int row, float sum) { own[row * stride] = sum; });
 }
 
 }  // namespace
@@ -306,7 +313,7 @@ void cluster_softmax_forward(const Context& context, const ClusterSoftmaxForward
   float* residuals =
       saved ? softmax.residuals.as<float>() : scratch<float>(context, tokens * largest);
   float* directions = op.directions.as<float>();
-  const Index tiles = std::min(tokens, tokens / kRows + groups.clusters);
+  const Index tiles = std::min(tokens, tokens / tile_rows(kTokenTiles) + groups.clusters);
   with_element_type(op.weight, [&](auto element) {
     using T = decltype(element);
     launch(context, find_logits<T>, tiles * ceil_div(largest, kColumns), groups,
@@ -324,7 +331,7 @@ void cluster_softmax_backward(const Context& context, const ClusterSoftmaxBackwa
   require(softmax.dim() > 0, "hidden: expected at least one dimension");
   const Groups groups =
       group(context, softmax, softmax.residuals.shape[1], op.grad_weight.shape[0], op.compact);
-  const Index tiles = groups.rows / kRows + groups.clusters;
+  const Index tiles = groups.rows / tile_rows(kGradientTiles) + groups.clusters;
   with_element_type(op.grad_weight, [&](auto element) {
     using T = decltype(element);
     launch(context, find_gradients<T>, tiles * ceil_div(groups.dim + 1, kColumns), groups,

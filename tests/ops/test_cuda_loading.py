@@ -80,7 +80,7 @@ def test_launch_passes_the_stream_and_a_workspace(monkeypatch):
         shim.launch("highway_forward", arguments)
 
     monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=7))
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 7, raising=False)
     monkeypatch.setattr(native, "cuda", lambda: SimpleNamespace(highway_forward=kernel))
     x, output = torch.ones(1, 1), torch.empty(1, 1)
     arguments = (x, torch.zeros(1, 2), "relu", False), output
